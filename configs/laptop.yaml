@@ -1,0 +1,9 @@
+# Fine-tune the last block alone. The 11 frozen blocks see each photo once, and their output is
+# cached (0.6 MB a photo), so an epoch takes seconds on a CPU.
+freeze: 11
+augment: false
+epochs: 8
+warmup_epochs: 2
+batch_size: 32
+lr: 2e-4
+head_lr: 5e-3

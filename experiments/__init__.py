@@ -1,0 +1,1 @@
+"""Studies built on the six scripts. Run each as `python -m experiments.NAME --help`."""
