@@ -355,14 +355,13 @@ def _cars(root: Path) -> list[Split]:
 _SHAPES = {"disc": 24, "square": 4, "triangle": 3, "hexagon": 6}
 
 
-def draw_shape(seed: int, background: int | None = None) -> tuple[Image.Image, Image.Image]:
-    """A 64 × 64 picture of class `seed % 4`, and its true mask. `background` borrows the clutter
-    of another seed."""
+def draw_shape(seed: int) -> tuple[Image.Image, Image.Image]:
+    """A 64 × 64 picture of class `seed % 4`, and its true mask."""
 
     def colour(rng: random.Random) -> tuple[int, ...]:
         return tuple(rng.randrange(256) for _ in range(3))
 
-    rng = random.Random(f"background {seed if background is None else background}")
+    rng = random.Random(f"background {seed}")
     image = Image.new("RGB", (64, 64), colour(rng))
     pen = ImageDraw.Draw(image)
     for _ in range(6):

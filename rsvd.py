@@ -88,10 +88,10 @@ def _stretcher(x: Tensor) -> Callable[[Tensor], Tensor]:
     Scaling turns no vector, and lets the small constants below suit an X of any size.
     """
     energy = _nonzero(torch.linalg.matrix_norm(x.detach(), keepdim=True) ** 2)
-    if x.shape[-2] > 256:
+    if x.shape[-2] > 256 or not x.requires_grad:
         return lambda q: x @ ((q.mT @ x).mT / energy)
-    # With few rows it is faster to form X Xᵀ once. The backward pass gains most:
-    # it builds one gradient of X's size in place of one for every product with X.
+    # The backward pass would build a gradient of X's size for every product with X.
+    # With few rows it is faster to form X Xᵀ once, and pay for a single one.
     gram = _Gram.apply(x) / energy  # (..., M, M)
     return lambda q: gram @ q
 

@@ -65,12 +65,13 @@ class Settings(Config):
     workers: int | None = None  # loader processes; unset, none on a CPU and up to 8 beside a GPU
     compile: bool = False  # run the model through torch.compile
     out: str | None = None  # the run's folder; unset, a new one under runs/
+    save_every: int = 1  # epochs between checkpoints; the last epoch is always saved
     resume: bool = False  # go on from the run's last whole epoch, if it has one
 
     def __post_init__(self) -> None:
         super().__post_init__()
         rules = {
-            "above 0": (lambda x: x > 0, "epochs batch_size micro_batch lr head_lr"),
+            "above 0": (lambda x: x > 0, "epochs batch_size micro_batch lr head_lr save_every"),
             "0 or more": (lambda x: x >= 0, "warmup_epochs weight_decay workers"),
             "from 0 to 2^32": (lambda x: 0 <= x <= 2**32, "seed split_seed"),
             "at least 0 and below 1": (lambda x: 0 <= x < 1, "val_fraction momentum"),

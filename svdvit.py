@@ -66,6 +66,10 @@ class Config:
     # Past the paper; docs/results.md measures both.
     squared: bool = False  # pool with the squares of the weights, which have no sign
     normalize: bool = False  # give the module the patch tokens alone, each after LayerNorm
+    center: bool = False  # subtract the mean token before the SVD
+    sigma: bool = False  # weight each summary by its singular value
+    drop: bool = False  # leave out tokens of over four times the median length
+    masked: bool = False  # with mean, pool under the foreground mask's rule
 
     def __post_init__(self) -> None:
         for name in ("image_size", "patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps",
@@ -95,6 +99,13 @@ class Config:
     @property
     def has_module(self) -> bool:
         return self.variant not in ("cls", "cls8")
+
+    @property
+    def pooled(self) -> int:
+        """How many tokens the head averages."""
+        if "spc" in self.variant:
+            return self.ssva_tokens if "ssva" in self.variant else self.rank
+        return 8 if self.variant == "cls8" else 1
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -129,8 +140,8 @@ class _Attention(nn.Module):
         q, k, _ = self._split(x)
         return (q[:, :, :n] @ k.mT / q.shape[-1] ** 0.5).float().softmax(-1)  # (B, H, n, T)
 
-    def first(self, x: Tensor, n: int) -> Tensor:
-        """`forward(x)[:, :n]` at a fraction of the cost. Skip this on a first reading.
+    def first(self, front: Tensor, x: Tensor) -> Tensor:
+        """`forward(x)` for the n tokens in `front` alone. Skip this on a first reading.
 
         With few queries, keys and values need never be formed. q·(Wₖ x) = (Wₖᵀ q)·x moves Wₖ onto
         the queries, and Σ aₜ (Wᵥ xₜ) = Wᵥ Σ aₜ xₜ applies Wᵥ after the averaging. The keys' bias
@@ -138,7 +149,7 @@ class _Attention(nn.Module):
         """
         w_q, w_k, w_v = self.qkv.weight.unflatten(0, (3, self.heads, -1))  # each (H, D, C)
         b_q, _, b_v = self.qkv.bias.unflatten(0, (3, self.heads, -1))  # each (H, D)
-        q = torch.einsum("bnc,hdc->bnhd", x[:, :n], w_q) + b_q
+        q = torch.einsum("bnc,hdc->bnhd", front, w_q) + b_q
         q = torch.einsum("bnhd,hdc->bnhc", q / q.shape[-1] ** 0.5, w_k)
         x = x.to(q.dtype)
         averaged = (q.flatten(1, 2) @ x.mT).softmax(-1) @ x  # (B, n H, C)
@@ -169,7 +180,8 @@ class _Block(nn.Module):
         if keep is None:
             x = x + self.attn(self.norm1(x))
         else:
-            x = x[:, :keep] + self.attn.first(self.norm1(x), keep)
+            front = x[:, :keep]
+            x = front + self.attn.first(self.norm1(front), self.norm1(x))
         return x + self.mlp(self.norm2(x))
 
 
@@ -194,15 +206,31 @@ class SPC(nn.Module):
         with torch.autocast(x.device.type, enabled=False):  # The SVD needs float32; see rsvd.py.
             if self.config.normalize:  # A row of zeros stands in for [CLS].
                 x = F.pad(F.layer_norm(patches, x.shape[-1:]), (0, 0, 1, 0))
+            if self.config.drop:
+                lengths = x.norm(dim=-1, keepdim=True)
+                x = x * (lengths < 4 * lengths.median(1, keepdim=True).values)
             # Eq. 2, SPC = LN(Uᵀ X). A row of Uᵀ holds one weight per token, so a row of Uᵀ X is
             # a weighted sum of the tokens: one summary of the image per singular vector.
             # With SSVA this is eq. 6. PAPER-SILENT: it gets the same LayerNorm, since its scale
             # is otherwise arbitrary.
-            summaries = self.norm(self.weights(x) @ x)  # (B, n, C)
+            weights = self.weights(x)
+            if self.config.sigma:  # One token, since LayerNorm would undo a weight on each.
+                s = (self.singular_vectors(x).mT @ x).norm(dim=-1, keepdim=True)
+                weights = (s * weights).sum(1, keepdim=True).expand_as(weights)
+            summaries = self.norm(weights @ x)  # (B, n, C)
         return torch.cat([summaries, patches], dim=1)  # (B, n + N, C)
 
     def weights(self, x: Tensor) -> Tensor:
         """How much each token counts in each summary: (B, 1 + N, C) -> (B, n, 1 + N)."""
+        if self.config.masked:
+            y = F.normalize(x[:, 1:], dim=-1)
+            u, s, _ = rsvd(y - y.mean(1, keepdim=True), 4, sketch=self.sketch[1:])
+            axis = torch.linspace(-1, 1, int(self.config.patches**0.5), device=x.device)
+            prior = torch.exp(-2 * (axis[:, None] ** 2 + axis**2)).flatten()
+            score = (u @ (s**2 * (prior @ u))[..., None]).mT
+            score = score - score.amin(-1, keepdim=True)
+            inside = F.pad((score >= 2 / 3 * score.amax(-1, keepdim=True)).float(), (1, 0))
+            return inside / inside.sum(-1, keepdim=True)
         if self.config.variant == "mean":
             # PAPER-SILENT: equal weights, a control that tells "SVD helps" from "pooling helps".
             return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])
@@ -220,6 +248,7 @@ class SPC(nn.Module):
             # PAPER-SILENT: fresh at each training step, but fixed in evaluation, so that an
             # image gets the same answer every time, whatever else is in its batch.
             sketch = torch.randn_like(self.sketch) if self.training else self.sketch
+        x = x - x.mean(1, keepdim=True) if c.center else x
         x = x.detach() if c.stop_gradient else x
         return rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)[0]
 
@@ -312,19 +341,16 @@ class SVDViT(nn.Module):
 
     def finish(self, x: Tensor, start: int) -> Tensor:
         """The tokens after `start` blocks -> logits."""
-        for layer in range(start, self.config.depth):
+        c = self.config
+        for layer in range(start, c.depth):
             x = self._module_at(layer, x)
             # The head reads only the tokens in front of the patches, so the last block need not
             # update the patches at all, unless the module is still to come.
-            last = layer + 1 == self.config.depth and not self._has_module_at(layer + 1)
-            x = self.blocks[layer](x, keep=x.shape[1] - self.config.patches if last else None)
-        if self._has_module_at(self.config.depth):
-            x = self._module_at(self.config.depth, x)[:, : -self.config.patches]
+            last = layer == c.depth - 1 and not (c.has_module and c.layer == c.depth)
+            x = self.blocks[layer](x, keep=c.pooled if last else None)
+        x = self._module_at(c.depth, x)[:, : c.pooled]  # (B, n, C)
         # PAPER-SILENT: the ViT's final LayerNorm comes before the average, as in timm.
-        return self.head(self.norm(x).mean(dim=1))  # (B, n, C) -> (B, classes)
-
-    def _has_module_at(self, layer: int) -> bool:
-        return self.spc is not None and layer == self.config.layer
+        return self.head(self.norm(x).mean(dim=1))  # (B, classes)
 
     def _module_at(self, layer: int, x: Tensor) -> Tensor:
         return self.spc(x) if self.spc is not None and layer == self.config.layer else x

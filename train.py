@@ -76,7 +76,9 @@ def train(s: Settings) -> dict[str, Any]:
             model.eval()
             logits = evaluate.predict(forward, scored_loader, device, precision)
             history.append(_epoch_record(epoch, losses, task.score(logits)))
-            _save(out, s, task, learner, history)
+            if len(history) % s.save_every == 0 or len(history) == s.epochs:
+                _save(out, s, task, learner, history)
+            _write_metrics(out, history)
             _report(history[-1], s.epochs, time.monotonic() - began)
         bar.close()
 
@@ -242,7 +244,7 @@ def _inputs(s: Settings, task: _Task, model: SVDViT,
 
 # These say where and how fast a run goes, not what it computes, so they may change on resuming.
 _PORTABLE = ("data_dir", "cache", "cache_dir", "micro_batch", "device", "workers", "compile", "out",
-             "resume")
+             "save_every", "resume")
 
 
 def _record(s: Settings) -> dict[str, Any]:
@@ -333,7 +335,6 @@ def _save(out: Path, s: Settings, task: _Task, learner: _Learner, history: list[
         checkpoint["optimizer"] = learner.state_dict()
     with _atomic(out / "ckpt.pt") as file:
         torch.save(checkpoint, file)
-    _write_metrics(out, history)
 
 
 def _write_metrics(out: Path, history: list[Any]) -> None:

@@ -2,8 +2,8 @@
 # cached (0.6 MB a photo), so an epoch takes seconds on a CPU.
 freeze: 11
 augment: false
-epochs: 8
-warmup_epochs: 2
+epochs: 5
+warmup_epochs: 1
 batch_size: 32
 lr: 2e-4
 head_lr: 5e-3

@@ -1,0 +1,7 @@
+# What the paper lacks: plain pooling in the SVD's place, and SPC with our sign rule.
+# The cls runs are Table 2's, and are not repeated if that grid has run into the same --out.
+dataset: [cub, aircraft, cars, food101, cifar100]
+runs:
+  - {variant: cls}
+  - {variant: mean, layer: [9, 10, 11], baseline: true}
+  - {variant: spc, layer: [9, 10, 11]}

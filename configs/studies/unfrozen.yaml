@@ -1,0 +1,10 @@
+# Models for experiments.foreground. Two blocks below the module learn, so the singular vectors
+# can change. Run it with --keep-checkpoints.
+config: configs/laptop.yaml
+dataset: cub
+freeze: 9
+epochs: 3
+runs:
+  - {variant: cls}
+  - {variant: mean, baseline: true}
+  - {variant: spc}

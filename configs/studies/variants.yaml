@@ -1,0 +1,8 @@
+# All seven variants at layer 11, with the laptop recipe.
+config: configs/laptop.yaml
+seeds: [0, 1, 2]
+dataset: [cub, cars, food101]
+runs:
+  - {variant: [cls, cls8]}
+  - {variant: [mean, spc], baseline: true}
+  - {variant: [spc+ssva, spc+idrsvd, spc+ssva+idrsvd]}

@@ -1,0 +1,165 @@
+"""What does the SVD cost? Time SVD-ViT beside timm's plain ViT, and `rsvd` beside PyTorch's own.
+
+    python -m experiments.benchmark [--image-size 448]
+
+A machine's speed drifts, so the contenders take turns, in a rotating order, and each round gives
+one ratio. The tables show the median ratio and its quartiles. Weights and images are random.
+"""
+
+import argparse
+import itertools
+import platform
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from tqdm import trange
+
+import evaluate
+from experiments import report
+from rsvd import rsvd
+from svdvit import Config, SVDViT
+
+_Jobs = dict[str, Callable[[], object]]
+
+
+def _race(jobs: _Jobs, rounds: int, device: torch.device) -> dict[str, np.ndarray]:
+    """Each job's seconds in each round, after a round of warm-up."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for turn in trange(rounds + 1, leave=False, disable=None):
+        for name in np.roll(list(jobs), turn):
+            began = time.perf_counter()
+            jobs[name]()
+            torch.get_device_module(device).synchronize()
+            times[name].append(time.perf_counter() - began)
+    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+
+
+def _peak_bytes(job: Callable[[], object], device: torch.device) -> int:
+    """The most tensor memory that a job holds at once, beyond what was there before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        job()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        job()
+    events: Any = profile.kineto_results
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events.events() if e.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in changes), default=0)
+
+
+def _ratio(times: np.ndarray, reference: np.ndarray) -> str:
+    low, middle, high = np.percentile(times / reference, [25, 50, 75])
+    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
+
+
+def _models(args: argparse.Namespace, device: torch.device, precision: str) -> str:
+    import timm
+
+    size = args.image_size
+    models: dict[str, nn.Module] = {
+        "timm": timm.create_model("vit_base_patch16_224", img_size=size),
+        "cls": SVDViT(Config(variant="cls", image_size=size)),
+        "spc, layer 11": SVDViT(Config(image_size=size)),
+        "spc+ssva+idrsvd, layer 9": SVDViT(Config(variant="spc+ssva+idrsvd", layer=9, image_size=size)),
+    }
+    images = torch.randn(args.batch_size, 3, size, size, device=device)
+    labels = torch.randint(1000, (args.batch_size,), device=device)
+
+    def learn(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        with evaluate._autocast(device, precision):
+            loss = F.cross_entropy(model.train()(images), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def infer(model: nn.Module) -> None:
+        with torch.no_grad(), evaluate._autocast(device, precision):
+            model.eval()(images)
+
+    training: _Jobs = {
+        name: partial(learn, model.to(device), torch.optim.Adam(model.parameters(), 1e-4, fused=True))
+        for name, model in models.items()}
+    inference: _Jobs = {name: partial(infer, model) for name, model in models.items()}
+    rows = []
+    # Between steps, training holds the weights and Adam's two averages; inference the weights.
+    for task, jobs, copies in ("training step", training, 3), ("inference", inference, 1):
+        times = _race(jobs, args.rounds, device)
+        memory = {name: _peak_bytes(job, device) + copies * sum(p.nbytes for p in
+                  models[name].parameters()) for name, job in jobs.items()}
+        rows += [[task, name, f"{1000 * np.median(t):.0f}", _ratio(t, times["timm"]),
+                  _ratio(t, times["cls"]), f"{memory[name] / 1e6:.0f}",
+                  f"{memory[name] / memory['timm']:.3f}"] for name, t in times.items()]
+    return report._table(["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB",
+                          "Memory ÷ timm's"], rows)
+
+
+def _solvers(args: argparse.Namespace, device: torch.device) -> str:
+    tokens = 1 + (args.image_size // 16) ** 2
+    # Row i has length about 1 / i, so the spectrum decays as that of real tokens does.
+    x = torch.randn(args.matrices, tokens, 768, device=device)
+    x = (x / torch.arange(1, tokens + 1, device=device)[:, None]).requires_grad_()
+    solvers: dict[str, Callable[[], Tensor]] = {
+        "torch.svd_lowrank(q=16, niter=2)": lambda: torch.svd_lowrank(x, 16, 2)[0][..., :8],
+        "rsvd": lambda: rsvd(x, 8)[0],
+    }
+
+    def both_ways(solver: Callable[[], Tensor]) -> None:
+        summaries = solver().mT @ x
+        torch.autograd.grad(summaries, x, torch.ones_like(summaries))
+
+    jobs: _Jobs = {name: partial(both_ways, solver) for name, solver in solvers.items()}
+    times = _race(jobs, args.rounds, device)
+    best = torch.linalg.eigvalsh(x.detach().double() @ x.detach().double().mT)[:, -8:].sum()
+    rows = []
+    for name, solver in solvers.items():
+        missed = 1 - ((solver().detach().double().mT @ x.detach().double()) ** 2).sum() / best
+        rows.append([name, f"{1000 * np.median(times[name]):.0f}",
+                     _ratio(next(iter(times.values())), times[name]),
+                     f"{_peak_bytes(jobs[name], device) / 1e6:.0f}", f"{missed:.0e}"])
+    return report._table([f"U and UᵀX, forward and backward, {args.matrices}×{tokens}×768", "ms",
+                          "Speed-up", "Peak MB", "Energy missed"], rows)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Time SVD-ViT beside timm's plain ViT.")
+    add = parser.add_argument
+    add("--batch-size", type=int, help="images per step (default: 128 on CUDA, else 8)")
+    add("--image-size", type=int, default=224, help="a multiple of 16 (default: 224)")
+    add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
+    add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    add("--precision", choices=("float32", "bfloat16", "float16"), help="(default: as train.py)")
+    args = parser.parse_args(argv)
+    try:
+        if find_spec("timm") is None:
+            raise ValueError("the benchmark compares with timm: pip install timm")
+        device = evaluate._pick_device(args.device)
+        device = torch.device("cpu") if device.type == "mps" else device
+        if args.batch_size is None:
+            args.batch_size = 128 if device.type == "cuda" else 8
+        if min(args.batch_size, args.matrices, args.rounds) < 1:
+            raise ValueError("--batch-size, --matrices and --rounds must be above 0.")
+        Config(image_size=args.image_size)
+    except ValueError as error:
+        sys.exit(f"error: {error}")
+    precision = args.precision or evaluate._native_precision(device)
+    hardware = (torch.cuda.get_device_name() if device.type == "cuda"
+                else f"{platform.machine()} CPU, {torch.get_num_threads()} threads")
+    print(f"{hardware}, PyTorch {torch.__version__}, {precision}, batch {args.batch_size}, "
+          f"{args.image_size} pixels, {args.rounds} rounds.\n")
+    torch.manual_seed(0)
+    print(_models(args, device, precision), flush=True)
+    print(_solvers(args, device), end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""How close is the randomized SVD to the exact one, on real tokens?
+
+    python -m experiments.fidelity --dataset cub [--checkpoint C ...]
+
+Each model's own module decomposes the tokens of some training images, and a full SVD in float64
+is the reference. It also counts how often each sign rule flips when the crop grows by one pixel.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import Tensor
+
+import data
+import evaluate
+from cache import frozen_tokens
+from experiments import report
+from rsvd import SIGN_RULES, rsvd
+from svdvit import Config, SVDViT, load_checkpoint
+from weights_convert import load_pretrained
+
+
+def _accuracy(u: Tensor, x: Tensor) -> list[str]:
+    u, x = u.double(), x.double()
+    exact, s, _ = torch.linalg.svd(x, full_matrices=False)
+    rank = u.shape[-1]
+    energy = ((u.mT @ x) ** 2).sum((1, 2)) / (s[:, :rank] ** 2).sum(1)
+    cosines = (u * exact[..., :rank]).sum(1).abs()  # (images, rank)
+    return [f"{100 * energy.min():.3f}%", " ".join(f"{median(c.tolist()):.3f}" for c in cosines.T),
+            f"{(u.mT @ u - torch.eye(rank)).abs().max():.0e}"]
+
+
+def _flips(x: Tensor, nudged: Tensor, sketch: Tensor, rule: str) -> float:
+    """Among vectors that stay recognizable, the share that come back with the other sign."""
+    before, after = (rsvd(tokens, 8, sketch=sketch, signs=rule)[0] for tokens in (x, nudged))
+    cosines = (before * after).sum(1)
+    return float((cosines[cosines.abs() > 0.9] < 0).float().mean())
+
+
+@torch.no_grad()
+def _run(args: argparse.Namespace) -> None:
+    if args.count < 1:
+        raise ValueError("--count must be above 0.")
+    split = data.load(args.dataset, args.data_dir)[0]
+    split = split.subset(range(0, len(split), max(1, len(split) // args.count))[: args.count])
+
+    def tokens(model: SVDViT, crop: float) -> Tensor:
+        photos = data.Photos(split, model.config.image_size, crop)
+        precision = evaluate._native_precision(torch.device("cpu"))
+        cached = frozen_tokens(model, photos, model.config.layer, precision, args.cache_dir)
+        return torch.stack([cached[i, None][0] for i in range(len(split))])
+
+    rows = []
+    for path in args.checkpoint or [None]:
+        torch.manual_seed(0)
+        model, saved = load_checkpoint(path) if path else (load_pretrained(Config()).eval(), {})
+        c = model.config
+        if model.spc is None or c.variant == "mean" or c.normalize:
+            raise ValueError(f"{path} takes no SVD of its raw tokens.")
+        x = tokens(model, saved["settings"]["crop"] if saved else 0.875)
+        rows.append([c.variant, str(saved["settings"]["seed"]) if saved else "untrained",
+                     str(c.sketch_size), str(c.iterations),
+                     *_accuracy(model.spc.singular_vectors(x), x)])
+    print(f"{len(split)} training images.\n")
+    print(report._table(["Model", "Seed", "Columns", "Iterations", "Energy, worst image",
+                         "Median cosine of each vector", "Largest error in UᵀU"], rows))
+    if model.spc is not None and not args.checkpoint:
+        nudged = tokens(model, 225 / 256)
+        print(report._table(["Sign rule", "Vectors that flip"], [
+            [rule, f"{_flips(x, nudged, model.spc.sketch, rule):.1%}"] for rule in SIGN_RULES]))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Compare the randomized SVD with the exact one.")
+    add = parser.add_argument
+    add("--dataset", default="cub", help="as in train.py (default: cub)")
+    add("--data-dir", default="data", help="as in train.py (default: data)")
+    add("--cache-dir", type=Path, default="cache", help="as in train.py (default: cache)")
+    add("--count", type=int, default=128, help="how many images (default: 128)")
+    add("--checkpoint", action="extend", nargs="+", help="models (default: pretrained, layer 11)")
+    try:
+        _run(parser.parse_args(argv))
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
