@@ -57,8 +57,9 @@ class Split:
         return draw_shape(source)[0] if isinstance(source, int) else Image.fromarray(source)
 
     def subset(self, indices: Sequence[int]) -> "Split":
-        lists = {key: getattr(self, key) for key in ("sources", "labels", "names")}
-        return replace(self, **{key: [items[i] for i in indices] for key, items in lists.items()})
+        sources, labels, names = ([items[i] for i in indices]
+                                  for items in (self.sources, self.labels, self.names))
+        return Split(sources, labels, self.classes, names, self.banner)
 
     def relabel(self, classes: list[str]) -> "Split":
         """Number the labels as in `classes`. Names are matched, since positions can differ."""
@@ -96,7 +97,7 @@ def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | No
 
 
 def hold_out(labels: Sequence[int], fraction: float, seed: int) -> tuple[list[int], list[int]]:
-    """Indices to keep and to hold out. Each class gives its share: at least one image, never all."""
+    """Indices to keep and to hold out. Each class gives its share: at least one, never all."""
     shuffler, held = random.Random(seed), set()
     for label in sorted(set(labels)):
         members = [i for i, other in enumerate(labels) if other == label]
@@ -135,7 +136,8 @@ def center_crop(image: Image.Image, size: int, crop: float) -> Image.Image:
     """The central square, `crop` times the shorter side, resized to `size`."""
     side = max(1, round(crop * min(image.size)))
     left, top = (image.width - side) // 2, (image.height - side) // 2
-    return image.resize((size, size), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
+    square = (left, top, left + side, top + side)
+    return image.resize((size, size), Image.Resampling.BILINEAR, square)
 
 
 def to_tensor(image: Image.Image) -> Tensor:
@@ -225,7 +227,7 @@ def _folder(root: Path) -> tuple[Split, Split | None]:
     if not root.is_dir():
         raise FileNotFoundError(f"the dataset {root} is neither a folder nor one of "
                                 f"{', '.join(_OFFICIAL)} or shapes.")
-    parts = {path.name.lower(): path for path in _entries(root) if path.is_dir()}
+    parts = {p.name.lower(): p for p in _entries(root) if p.is_dir() and list_images(p)}
     tests = [parts[name] for name in ("test", "val", "valid", "validation") if name in parts]
     # "train" beside "bus" and "car" is a class; beside "test", or alone, it is a split.
     if "train" not in parts or not (tests or len(parts) == 1):
@@ -322,7 +324,8 @@ def _aircraft(root: Path) -> list[Split]:
 
 def _food101(root: Path) -> list[Split]:
     folder = _fetch(root, "food-101")
-    return [_listed(datasets.Food101(root, part, loader=Path), folder) for part in ("train", "test")]
+    return [_listed(datasets.Food101(root, part, loader=Path), folder)
+            for part in ("train", "test")]
 
 
 def _cifar100(root: Path) -> list[Split]:
@@ -366,18 +369,20 @@ def draw_shape(seed: int) -> tuple[Image.Image, Image.Image]:
     pen = ImageDraw.Draw(image)
     for _ in range(6):
         x, y, x2, y2 = (rng.randrange(64) for _ in range(4))
-        pen.regular_polygon((x, y, rng.randint(3, 9)), rng.choice([3, 4, 6, 24]), x2 * 6, colour(rng))
+        radius, corners = rng.randint(3, 9), rng.choice([3, 4, 6, 24])
+        pen.regular_polygon((x, y, radius), corners, x2 * 6, colour(rng))
         pen.line((y, x2, y2, x), colour(rng), width=2)
 
     rng, label = random.Random(f"object {seed}"), seed % len(_SHAPES)
     radius = rng.randint(14, 22)
     circle = (rng.randint(radius, 64 - radius), rng.randint(radius, 64 - radius), radius)
     mask = Image.new("L", (64, 64))
-    ImageDraw.Draw(mask).regular_polygon(circle, [*_SHAPES.values()][label], rng.randrange(360), 255)
+    corners = list(_SHAPES.values())[label]
+    ImageDraw.Draw(mask).regular_polygon(circle, corners, rng.randrange(360), 255)
     row, column = np.indices((64, 64))
     stripes = [row, row + column, row - column, column][label] // 2 % 2
-    inks = np.add(colour(rng), [[-(contrast := rng.randint(2, 50))], [contrast]])
-    inks = inks.clip(0, 255).astype(np.uint8)
+    base, contrast = np.array(colour(rng)), rng.randint(2, 50)  # Faint stripes are the hard cases.
+    inks = np.stack([base - contrast, base + contrast]).clip(0, 255).astype(np.uint8)
     image.paste(Image.fromarray(inks[stripes]), mask=mask)
     return image, mask
 

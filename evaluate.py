@@ -68,8 +68,9 @@ def _wilson(p: float, n: int) -> list[float]:
 def _describe(scores: dict[str, Any]) -> str:
     low, high = scores["top1_interval"]
     top5 = "" if scores["top5"] is None else f"top-5 {scores['top5']:.2f}%, "
-    return (f"top-1 {scores['top1']:.2f}% (95% interval {low:.2f} to {high:.2f}), {top5}mean per "
-            f"class {scores['mean_per_class']:.2f}%, on {scores['count']:,} {scores['split']} images")
+    return (f"top-1 {scores['top1']:.2f}% (95% interval {low:.2f} to {high:.2f}), {top5}"
+            f"mean per class {scores['mean_per_class']:.2f}%, "
+            f"on {scores['count']:,} {scores['split']} images")
 
 
 # ---- Where, and how precisely, to compute ----
@@ -93,7 +94,8 @@ def _native_precision(device: torch.device) -> str:
     """The fastest precision that the hardware has. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"
 
 
 def _autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -156,9 +158,8 @@ def _run(model: SVDViT, saved: dict[str, Any], args: argparse.Namespace) -> None
         scores = {**score(logits, split.labels), "split": args.split}
         print(json.dumps(scores) if args.json else _describe(scores))
         return
-    probabilities, best = logits.softmax(dim=1).max(dim=1)
-    answers = [{"path": path, "label": saved["classes"][i], "probability": p}
-               for path, i, p in zip(args.images, best.tolist(), probabilities.tolist(), strict=True)]
+    answers = [{"path": path, "label": saved["classes"][p.argmax()], "probability": p.max().item()}
+               for path, p in zip(args.images, logits.softmax(dim=1), strict=True)]
     lines = (f"{a['path']}: {a['label']} ({a['probability']:.1%})" for a in answers)
     print(json.dumps(answers) if args.json else "\n".join(lines))
 
@@ -173,7 +174,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--split", choices=("test", "val"), default="test", help="what to score (default: test)")
     add("--json", action="store_true", help="print JSON (default: text)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    add("--precision", choices=("float32", "bfloat16", "float16"), help="(default: the run's)")
+    add("--precision", choices=("float32", "bfloat16", "float16"),
+        help="the precision of matrix products (default: the run's, if this device has it)")
     add("--micro-batch", type=int, default=16, help="images per forward pass (default: 16)")
     args = parser.parse_intermixed_args(argv)
     try:

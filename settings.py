@@ -26,6 +26,7 @@ from rsvd import SIGN_RULES
 from svdvit import VARIANTS, Config
 
 _MAX_YAML_BYTES = 1_000_000
+_COMMANDS: dict[str, str] = {}  # scripts that go by another name here
 _CHOICES = {"variant": VARIANTS, "signs": SIGN_RULES, "optimizer": ("adam", "sgd"),
             "precision": ("auto", "float32", "bfloat16", "float16")}
 
@@ -203,5 +204,6 @@ def _command(script: str, *arguments: str) -> str:
     """A line to paste into a shell, which runs one of our scripts."""
     python = "python" if shutil.which("python") == sys.executable else sys.executable
     path = Path(__file__).resolve().with_name(script)
-    words = [python, script if path.parent == Path.cwd() else str(path), *arguments]
+    start = [python, script if path.parent == Path.cwd() else str(path)]
+    words = [*([_COMMANDS[script]] if script in _COMMANDS else start), *arguments]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

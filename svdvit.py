@@ -390,7 +390,9 @@ class SVDViT(nn.Module):
 def _class_tokens(token: Tensor, config: Config) -> Tensor:
     # PAPER-SILENT: `cls8` starts from eight copies of the one class token, each nudged a little,
     # since identical copies would get identical gradients and never part.
-    return token + 0.02 * _fixed_noise(1, 8, token.shape[-1]) if config.variant == "cls8" else token
+    if config.variant != "cls8":
+        return token
+    return token + 0.02 * _fixed_noise(1, 8, token.shape[-1]).to(token)
 
 
 def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
@@ -420,15 +422,17 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
 
 def _lesson() -> None:
     parser = argparse.ArgumentParser(description="Print the tokens' shape at each stage.")
-    parser.add_argument("--variant", default="spc", choices=VARIANTS, help="(default: spc)")
-    parser.add_argument("--layer", default=11, type=int, choices=range(13), help="(default: 11)")
+    parser.add_argument("--variant", default="spc", choices=VARIANTS,
+                        help="the model to trace (default: spc)")
+    parser.add_argument("--layer", default=11, type=int, choices=range(13),
+                        help="the module goes after this many blocks (default: 11)")
     model = SVDViT(Config(**vars(parser.parse_args()))).eval()
 
     stages = {"patch_embed", "spc.idrsvd", "spc.ssva", "spc.norm", "spc", "norm", "head"}
     for name, module in model.named_modules():
         if name in stages or isinstance(module, _Block):
             module.register_forward_hook(
-                lambda _, x, y, name=name: print(  # type: ignore[misc]
+                lambda _, x, y, name=name: print(
                     f"{name:12} {tuple(x[0].shape)!s:17} -> {tuple(y.shape)}"
                 )
             )

@@ -130,7 +130,8 @@ class _Learner:
 
         # A batch's gradient is the sum of its images', so it can be gathered a piece at a time.
         total = torch.zeros((), device=self.device)
-        for x, y in zip(inputs.split(self.micro_batch), labels.split(self.micro_batch), strict=True):
+        pieces = zip(inputs.split(self.micro_batch), labels.split(self.micro_batch), strict=True)
+        for x, y in pieces:
             x, y = x.to(self.device, non_blocking=True), y.to(self.device, non_blocking=True)
             with evaluate._autocast(self.device, self.precision):
                 logits = self.forward(x)
@@ -190,7 +191,7 @@ class _Task:
         return {"split": self.part, **evaluate.score(logits, self.scored.labels)}
 
     def fingerprint(self) -> str:
-        listing = [(split.names, split.labels, split.classes) for split in (self.train, self.scored)]
+        listing = [(part.names, part.labels, part.classes) for part in (self.train, self.scored)]
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
 
@@ -199,9 +200,9 @@ def _load_task(s: Settings, saved: dict[str, Any]) -> _Task:
     if len(whole.classes) < 2 or s.num_classes not in (0, len(whole.classes)):
         raise ValueError(f"expected {s.num_classes or 'at least 2'} classes, but {s.dataset} has "
                          f"{len(whole.classes)}: {', '.join(whole.classes[:5])}, ...")
-    learn, held_out = list(range(len(whole))), {}
+    learn = list(range(len(whole)))
+    held_out: dict[str, list[int]] = {"test": [], "val": []}
     for part, share in ("test", 0 if test else s.test_fraction), ("val", s.val_fraction):
-        held_out[part] = []  # type: ignore[var-annotated]
         if share:
             keep, held = data.hold_out([whole.labels[i] for i in learn], share, s.split_seed)
             learn, held_out[part] = [learn[i] for i in keep], [learn[i] for i in held]
@@ -386,7 +387,8 @@ def main(argv: list[str] | None = None) -> None:
         how = str(stop) or "the same command, with --resume"
         print(f"\nStopped. To go on from the last whole epoch, run:\n{how}", file=sys.stderr)
         sys.exit(130)
-    checkpoint = os.path.join("." if scores["out"].startswith("-") else "", scores["out"], "ckpt.pt")
+    # A leading "./" keeps a folder whose name starts with a dash from being read as a flag.
+    checkpoint = "./" * scores["out"].startswith("-") + os.path.join(scores["out"], "ckpt.pt")
     split = ["--split", "val"] if scores["split"] == "val" else []
     print(evaluate._describe(scores))
     print(f"To evaluate it again:\n{settings._command('evaluate.py', checkpoint, *split)}")

@@ -73,7 +73,7 @@ def convert(source: str | Path = "in21k") -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for name, tensor in _read(path).items():
         # "vit.encoder.layer.3.output.dense.bias" -> "encoder.layer.#.output.dense", 3, "bias"
-        match = re.fullmatch(r"(?:vit\.|opt/target/)?(.*?)(?:[./](weight|kernel|scale|bias))?", name)
+        match = re.match(r"(?:vit\.|opt/target/)?(.*?)(?:[./](weight|kernel|scale|bias))?$", name)
         part, ending = match.groups() if match else (name, None)
         block = re.search(r"(?<=blocks\.)\d+|(?<=layer\.)\d+|(?<=encoderblock_)\d+", part)
         number = block[0] if block else "#"

@@ -69,7 +69,9 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
         "timm": timm.create_model("vit_base_patch16_224", img_size=size),
         "cls": SVDViT(Config(variant="cls", image_size=size)),
         "spc, layer 11": SVDViT(Config(image_size=size)),
-        "spc+ssva+idrsvd, layer 9": SVDViT(Config(variant="spc+ssva+idrsvd", layer=9, image_size=size)),
+        "spc+ssva+idrsvd, layer 9": SVDViT(
+            Config(variant="spc+ssva+idrsvd", layer=9, image_size=size)
+        ),
     }
     images = torch.randn(args.batch_size, 3, size, size, device=device)
     labels = torch.randint(1000, (args.batch_size,), device=device)
@@ -86,20 +88,36 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
             model.eval()(images)
 
     training: _Jobs = {
-        name: partial(learn, model.to(device), torch.optim.Adam(model.parameters(), 1e-4, fused=True))
-        for name, model in models.items()}
+        name: partial(
+            learn, model.to(device), torch.optim.Adam(model.parameters(), 1e-4, fused=True)
+        )
+        for name, model in models.items()
+    }
     inference: _Jobs = {name: partial(infer, model) for name, model in models.items()}
     rows = []
     # Between steps, training holds the weights and Adam's two averages; inference the weights.
     for task, jobs, copies in ("training step", training, 3), ("inference", inference, 1):
         times = _race(jobs, args.rounds, device)
-        memory = {name: _peak_bytes(job, device) + copies * sum(p.nbytes for p in
-                  models[name].parameters()) for name, job in jobs.items()}
-        rows += [[task, name, f"{1000 * np.median(t):.0f}", _ratio(t, times["timm"]),
-                  _ratio(t, times["cls"]), f"{memory[name] / 1e6:.0f}",
-                  f"{memory[name] / memory['timm']:.3f}"] for name, t in times.items()]
-    return report._table(["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB",
-                          "Memory ÷ timm's"], rows)
+        memory = {
+            name: _peak_bytes(job, device)
+            + copies * sum(p.nbytes for p in models[name].parameters())
+            for name, job in jobs.items()
+        }
+        rows += [
+            [
+                task,
+                name,
+                f"{1000 * np.median(t):.0f}",
+                _ratio(t, times["timm"]),
+                _ratio(t, times["cls"]),
+                f"{memory[name] / 1e6:.0f}",
+                f"{memory[name] / memory['timm']:.3f}",
+            ]
+            for name, t in times.items()
+        ]
+    return report._table(
+        ["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB", "Memory ÷ timm's"], rows
+    )
 
 
 def _solvers(args: argparse.Namespace, device: torch.device) -> str:
@@ -122,11 +140,25 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
     rows = []
     for name, solver in solvers.items():
         missed = 1 - ((solver().detach().double().mT @ x.detach().double()) ** 2).sum() / best
-        rows.append([name, f"{1000 * np.median(times[name]):.0f}",
-                     _ratio(next(iter(times.values())), times[name]),
-                     f"{_peak_bytes(jobs[name], device) / 1e6:.0f}", f"{missed:.0e}"])
-    return report._table([f"U and UᵀX, forward and backward, {args.matrices}×{tokens}×768", "ms",
-                          "Speed-up", "Peak MB", "Energy missed"], rows)
+        rows.append(
+            [
+                name,
+                f"{1000 * np.median(times[name]):.0f}",
+                _ratio(next(iter(times.values())), times[name]),
+                f"{_peak_bytes(jobs[name], device) / 1e6:.0f}",
+                f"{missed:.0e}",
+            ]
+        )
+    return report._table(
+        [
+            f"U and UᵀX, forward and backward, {args.matrices}×{tokens}×768",
+            "ms",
+            "Speed-up",
+            "Peak MB",
+            "Energy missed",
+        ],
+        rows,
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -137,7 +169,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    add("--precision", choices=("float32", "bfloat16", "float16"), help="(default: as train.py)")
+    add(
+        "--precision",
+        choices=("float32", "bfloat16", "float16"),
+        help="of matrix products (default: as train.py)",
+    )
     args = parser.parse_args(argv)
     try:
         if find_spec("timm") is None:
@@ -152,10 +188,15 @@ def main(argv: list[str] | None = None) -> None:
     except ValueError as error:
         sys.exit(f"error: {error}")
     precision = args.precision or evaluate._native_precision(device)
-    hardware = (torch.cuda.get_device_name() if device.type == "cuda"
-                else f"{platform.machine()} CPU, {torch.get_num_threads()} threads")
-    print(f"{hardware}, PyTorch {torch.__version__}, {precision}, batch {args.batch_size}, "
-          f"{args.image_size} pixels, {args.rounds} rounds.\n")
+    hardware = (
+        torch.cuda.get_device_name()
+        if device.type == "cuda"
+        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    )
+    print(
+        f"{hardware}, PyTorch {torch.__version__}, {precision}, batch {args.batch_size}, "
+        f"{args.image_size} pixels, {args.rounds} rounds.\n"
+    )
     torch.manual_seed(0)
     print(_models(args, device, precision), flush=True)
     print(_solvers(args, device), end="")

@@ -29,8 +29,11 @@ def _accuracy(u: Tensor, x: Tensor) -> list[str]:
     rank = u.shape[-1]
     energy = ((u.mT @ x) ** 2).sum((1, 2)) / (s[:, :rank] ** 2).sum(1)
     cosines = (u * exact[..., :rank]).sum(1).abs()  # (images, rank)
-    return [f"{100 * energy.min():.3f}%", " ".join(f"{median(c.tolist()):.3f}" for c in cosines.T),
-            f"{(u.mT @ u - torch.eye(rank)).abs().max():.0e}"]
+    return [
+        f"{100 * energy.min():.3f}%",
+        " ".join(f"{median(c.tolist()):.3f}" for c in cosines.T),
+        f"{(u.mT @ u - torch.eye(rank)).abs().max():.0e}",
+    ]
 
 
 def _flips(x: Tensor, nudged: Tensor, sketch: Tensor, rule: str) -> float:
@@ -61,16 +64,38 @@ def _run(args: argparse.Namespace) -> None:
         if model.spc is None or c.variant == "mean" or c.normalize:
             raise ValueError(f"{path} takes no SVD of its raw tokens.")
         x = tokens(model, saved["settings"]["crop"] if saved else 0.875)
-        rows.append([c.variant, str(saved["settings"]["seed"]) if saved else "untrained",
-                     str(c.sketch_size), str(c.iterations),
-                     *_accuracy(model.spc.singular_vectors(x), x)])
+        rows.append(
+            [
+                c.variant,
+                str(saved["settings"]["seed"]) if saved else "untrained",
+                str(c.sketch_size),
+                str(c.iterations),
+                *_accuracy(model.spc.singular_vectors(x), x),
+            ]
+        )
     print(f"{len(split)} training images.\n")
-    print(report._table(["Model", "Seed", "Columns", "Iterations", "Energy, worst image",
-                         "Median cosine of each vector", "Largest error in UᵀU"], rows))
+    print(
+        report._table(
+            [
+                "Model",
+                "Seed",
+                "Columns",
+                "Iterations",
+                "Energy, worst image",
+                "Median cosine of each vector",
+                "Largest error in UᵀU",
+            ],
+            rows,
+        )
+    )
     if model.spc is not None and not args.checkpoint:
         nudged = tokens(model, 225 / 256)
-        print(report._table(["Sign rule", "Vectors that flip"], [
-            [rule, f"{_flips(x, nudged, model.spc.sketch, rule):.1%}"] for rule in SIGN_RULES]))
+        print(
+            report._table(
+                ["Sign rule", "Vectors that flip"],
+                [[rule, f"{_flips(x, nudged, model.spc.sketch, rule):.1%}"] for rule in SIGN_RULES],
+            )
+        )
 
 
 def main(argv: list[str] | None = None) -> None:

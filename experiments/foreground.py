@@ -116,12 +116,17 @@ def _iou(found: Tensor, truth: Tensor) -> float:
     return int((found & truth).sum()) / union if union else 1.0
 
 
-def _controlled(measure: Callable[[Tensor, Tensor], Tensor], maps: Tensor,
-                region: Tensor) -> dict[str, Tensor]:
+def _controlled(
+    measure: Callable[[Tensor, Tensor], Tensor], maps: Tensor, region: Tensor
+) -> dict[str, Tensor]:
     bump = mask.center_prior(math.isqrt(maps.shape[1])).expand(region.shape)
     bump = bump[..., None] if maps.ndim == 3 else bump
-    versions = {"value": maps, "chance": torch.ones_like(bump), "centre": bump,
-                "other": maps.roll(len(maps) // 2, 0)}
+    versions = {
+        "value": maps,
+        "chance": torch.ones_like(bump),
+        "centre": bump,
+        "other": maps.roll(len(maps) // 2, 0),
+    }
     return {column: measure(version, region) for column, version in versions.items()}
 
 
@@ -138,18 +143,24 @@ def _measure(model: SVDViT, saved: dict[str, Any], scenes: _Scenes, precision: s
         if scenes.classes is None:
             return photo, truth
         crop = saved["settings"]["crop"] if saved else 0.875
-        return data.center_crop(photo, c.image_size, crop), data.center_crop(truth, c.image_size, crop)
+        return data.center_crop(photo, c.image_size, crop), data.center_crop(
+            truth, c.image_size, crop
+        )
 
     kept: dict[Any, list[Tensor]] = defaultdict(list)
     for begin in tqdm(indices[::4], "maps", leave=False, disable=None):
         pairs = [view(i) for i in indices[begin : begin + 4]]
-        kept["region"] += [F.adaptive_avg_pool2d(_booleans(truth)[None].float(), side).flatten(1)
-                           for _, truth in pairs]
+        kept["region"] += [
+            F.adaptive_avg_pool2d(_booleans(truth)[None].float(), side).flatten(1)
+            for _, truth in pairs
+        ]
         with evaluate._autocast(device, precision):
             batch = torch.stack([_whole(photo, c.image_size) for photo, _ in pairs]).to(device)
             layers = list(model.inspect_all(batch))
             kept["logits"].append(model.finish(layers[-1].tokens, c.depth).float().cpu())
-        kept["score"].append(mask.foreground_score(layers[mask.mask_layer(c)].tokens[:, -c.patches :]))
+        kept["score"].append(
+            mask.foreground_score(layers[mask.mask_layer(c)].tokens[:, -c.patches :])
+        )
         for layer, seen in enumerate(layers):
             lengths = seen.tokens[:, -c.patches :].norm(dim=-1).cpu()
             kept[layer, "artifacts"].append(lengths > _ARTIFACT * lengths.median(1, True).values)
@@ -161,8 +172,10 @@ def _measure(model: SVDViT, saved: dict[str, Any], scenes: _Scenes, precision: s
     figures: _Figures = {}
     for layer in range(c.depth + 1):
         u = got[layer, "u"]
-        maps = {"vectors": ((u**2).mean(-1), got[layer, "artifacts"]),
-                "vector 1": (u[..., 0] ** 2, got[layer, "artifacts"])}
+        maps = {
+            "vectors": ((u**2).mean(-1), got[layer, "artifacts"]),
+            "vector 1": (u[..., 0] ** 2, got[layer, "artifacts"]),
+        }
         if layer:  # A block's attention falls on the tokens of the layer before.
             maps["attention"] = got[layer, "attention"], got[layer - 1, "artifacts"]
         for name, (values, artifacts) in maps.items():
@@ -175,21 +188,32 @@ def _measure(model: SVDViT, saved: dict[str, Any], scenes: _Scenes, precision: s
     for i in indices:
         truth = _booleans(view(i)[1])
         height, width = truth.shape
-        found = (mask.to_mask(got["score"][i], height, width), torch.ones_like(truth),
-                 mask.to_mask(mask.center_prior(side), height, width, 0.4),  # its best on ECSSD
-                 mask.to_mask(got["score"][i - len(indices) // 2], height, width))
+        found = (
+            mask.to_mask(got["score"][i], height, width),
+            torch.ones_like(truth),
+            mask.to_mask(mask.center_prior(side), height, width, 0.4),  # its best on ECSSD
+            mask.to_mask(got["score"][i - len(indices) // 2], height, width),
+        )
         ious.append([_iou(each, truth) for each in found])
     columns = ("value", "chance", "centre", "other")
     figures[None, "mask IoU"] = dict(zip(columns, torch.tensor(ious).T, strict=True))
 
     if saved and scenes.classes and set(scenes.classes) <= set(saved["classes"]):
         labels = torch.tensor([saved["classes"].index(name) for name in scenes.classes])
-        logits = {"accuracy": got["logits"],
-                  "accuracy on its own class's background": _swapped(model, view, labels, True, precision),
-                  "accuracy on another class's background": _swapped(model, view, labels, False, precision)}
+        logits = {
+            "accuracy": got["logits"],
+            "accuracy on its own class's background": _swapped(
+                model, view, labels, True, precision
+            ),
+            "accuracy on another class's background": _swapped(
+                model, view, labels, False, precision
+            ),
+        }
         for name, values in logits.items():
-            figures[None, name] = {"value": (values.argmax(1) == labels).float(),
-                                   "chance": torch.full(labels.shape, 1 / c.num_classes)}
+            figures[None, name] = {
+                "value": (values.argmax(1) == labels).float(),
+                "chance": torch.full(labels.shape, 1 / c.num_classes),
+            }
     return figures
 
 
@@ -197,8 +221,9 @@ def _booleans(truth: Image.Image) -> Tensor:
     return torch.from_numpy(np.asarray(truth) > 127)
 
 
-def _swapped(model: SVDViT, view: Callable[[int], _Pair], labels: Tensor, same_class: bool,
-             precision: str) -> Tensor:
+def _swapped(
+    model: SVDViT, view: Callable[[int], _Pair], labels: Tensor, same_class: bool, precision: str
+) -> Tensor:
     """Logits with each object pasted on another image's background. Pasting leaves seams, and a
     swap within the class shows what those alone cost."""
     rng, device, logits = np.random.default_rng(0), model.pos_embed.device, []
@@ -231,33 +256,59 @@ def _summarize(models: dict[str, list[_Figures]]) -> list[dict[str, Any]]:
     rows, first = [], next(iter(models.values()))
     for name, seeds in models.items():
         for key, columns in seeds[0].items():
-            tables = {column: torch.stack([seed[key][column] for seed in seeds]) for column in columns}
+            tables = {
+                column: torch.stack([seed[key][column] for seed in seeds]) for column in columns
+            }
             if seeds is not first and key in first[0] and len(first) == len(seeds):
-                tables["minus first"] = tables["value"] - torch.stack([s[key]["value"] for s in first])
-            rows.append({"model": name, "seeds": len(seeds), "layer": key[0], "measure": key[1],
-                         **{column: interval(table) for column, table in tables.items()}})
+                tables["minus first"] = tables["value"] - torch.stack(
+                    [s[key]["value"] for s in first]
+                )
+            rows.append(
+                {
+                    "model": name,
+                    "seeds": len(seeds),
+                    "layer": key[0],
+                    "measure": key[1],
+                    **{column: interval(table) for column, table in tables.items()},
+                }
+            )
     return rows
 
 
 def _markdown(rows: list[dict[str, Any]]) -> str:
     def cell(mean: float | None = None, half: float | None = None) -> str:
-        return "" if mean is None else f"{100 * mean:.1f}" + (f" ± {100 * half:.1f}" if half else "")
+        return (
+            "" if mean is None else f"{100 * mean:.1f}" + (f" ± {100 * half:.1f}" if half else "")
+        )
 
-    columns = [c for c in ("value", "chance", "centre", "other", "minus first")
-               if any(c in row for row in rows)]
+    columns = [
+        c
+        for c in ("value", "chance", "centre", "other", "minus first")
+        if any(c in row for row in rows)
+    ]
     return report._table(
         ["Measure (%)", "Layer", "Model", *(column.capitalize() for column in columns)],
-        [[row["measure"], "" if row["layer"] is None else str(row["layer"]), row["model"],
-          *(cell(*row.get(column, ())) for column in columns)]
-         for row in sorted(rows, key=lambda row: (row["measure"], row["layer"] or 0))])
+        [
+            [
+                row["measure"],
+                "" if row["layer"] is None else str(row["layer"]),
+                row["model"],
+                *(cell(*row.get(column, ())) for column in columns),
+            ]
+            for row in sorted(rows, key=lambda row: (row["measure"], row["layer"] or 0))
+        ],
+    )
 
 
 @torch.no_grad()
 def _run(args: argparse.Namespace) -> None:
     if bool(args.images) != bool(args.masks) or bool(args.images) == bool(args.dataset):
         raise ValueError("give either --images with --masks, or --dataset.")
-    scenes = (_from_dataset(args.dataset, args.data_dir) if args.dataset
-              else _from_folders(args.images, args.masks))
+    scenes = (
+        _from_dataset(args.dataset, args.data_dir)
+        if args.dataset
+        else _from_folders(args.images, args.masks)
+    )
     if args.first < 1 or args.every < 1:
         raise ValueError("--first and --every must be at least 1.")
     chosen = slice(args.first - 1, args.last, args.every)
@@ -268,9 +319,12 @@ def _run(args: argparse.Namespace) -> None:
 
     groups: dict[str, tuple[str, dict[Any, _Figures]]] = {}
     for path in args.checkpoint or [None]:
-        model, saved = load_checkpoint(path) if path else (load_pretrained(Config(variant="cls")), {})
-        precision = (evaluate._pick_precision(saved, device) if saved
-                     else evaluate._native_precision(device))
+        model, saved = (
+            load_checkpoint(path) if path else (load_pretrained(Config(variant="cls")), {})
+        )
+        precision = (
+            evaluate._pick_precision(saved, device) if saved else evaluate._native_precision(device)
+        )
         recipe = saved.get("settings", {})
         key = repr([item for item in recipe.items() if item[0] not in ("seed", *train._PORTABLE)])
         name = _model_name(model.config) if saved else "pretrained"
@@ -282,8 +336,11 @@ def _run(args: argparse.Namespace) -> None:
     rows = _summarize({name: [seeds[s] for s in sorted(seeds)] for name, seeds in groups.values()})
     rows = [row for row in rows if not args.layers or row["layer"] in (None, *args.layers)]
     iou = next(row["value"][0] for row in rows if row["measure"] == "mask IoU")
-    print(json.dumps({"iou": iou, "count": len(scenes.items), "rows": rows}) if args.json
-          else f"{len(scenes.items)} images, with 95% intervals.\n\n{_markdown(rows)}")
+    print(
+        json.dumps({"iou": iou, "count": len(scenes.items), "rows": rows})
+        if args.json
+        else f"{len(scenes.items)} images, with 95% intervals.\n\n{_markdown(rows)}"
+    )
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -25,8 +25,22 @@ from settings import Settings
 
 _ALWAYS = ("dataset", "variant", "layer")
 # The settings that mean nothing to a plain ViT. A run's baseline agrees with it on all others.
-_MODULE = ("layer", "rank", "ssva_tokens", "sketch_size", "iterations", "idrsvd_dim", "signs",
-           "stop_gradient", "squared", "normalize", "center", "sigma", "drop", "masked")
+_MODULE = (
+    "layer",
+    "rank",
+    "ssva_tokens",
+    "sketch_size",
+    "iterations",
+    "idrsvd_dim",
+    "signs",
+    "stop_gradient",
+    "squared",
+    "normalize",
+    "center",
+    "sigma",
+    "drop",
+    "masked",
+)
 
 
 @dataclass
@@ -73,7 +87,7 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
             if cell in peers and len({value(other, name) for other in peers}) > 1:
                 if getattr(Settings, name) is False:
                     words += [name] * value(cell, name)
-                elif name in cell.settings or name not in _MODULE:
+                elif name != "freeze" or value(cell, name) != cell.settings.get("layer"):
                     words.append(f"{name}={value(cell, name)}")
         cell.label = " ".join(words)
     return cells
@@ -87,23 +101,36 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
         for other in cells:
             plain = other.settings["variant"] == "cls"
             same_layer = other.settings.get("layer") == cell.settings.get("layer")
-            if other is cell or other.recipe != cell.recipe or not (
-                    plain or (other.runs[0]["baseline"] and same_layer)):
+            if (
+                other is cell
+                or other.recipe != cell.recipe
+                or not (plain or (other.runs[0]["baseline"] and same_layer))
+            ):
                 continue
-            pairs = [_correct(run) - _correct(other.done[seed]) for seed, run in cell.done.items()
-                     if other.done.get(seed, {}).get("images") == run["images"]]
+            pairs = [
+                _correct(run) - _correct(other.done[seed])
+                for seed, run in cell.done.items()
+                if other.done.get(seed, {}).get("images") == run["images"]
+            ]
             if pairs and len({len(pair) for pair in pairs}) == 1:
                 versus["cls" if plain else other.label] = (*mean_interval(pairs), len(pairs))
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
-        rows.append({
-            "dataset": cell.settings["dataset"], "split": first.get("split"),
-            "images": len(first.get("correct", "")) or None, "model": cell.label,
-            "layer": cell.settings.get("layer"), "finished": len(scores), "planned": len(cell.runs),
-            "failed": sum("failure" in run for run in cell.runs),
-            "top1": float(np.mean(scores)) if scores else None,
-            "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
-            "paper": cell.runs[0]["paper"], "versus": versus,
-        })
+        rows.append(
+            {
+                "dataset": cell.settings["dataset"],
+                "split": first.get("split"),
+                "images": len(first.get("correct", "")) or None,
+                "model": cell.label,
+                "layer": cell.settings.get("layer"),
+                "finished": len(scores),
+                "planned": len(cell.runs),
+                "failed": sum("failure" in run for run in cell.runs),
+                "top1": float(np.mean(scores)) if scores else None,
+                "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
+                "paper": cell.runs[0]["paper"],
+                "versus": versus,
+            }
+        )
     return rows
 
 
@@ -130,26 +157,44 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
         if row["finished"]:
             top1 = f"{row['top1']:.2f}" + ("" if row["sd"] is None else f" ± {row['sd']:.2f}")
         seeds = f"{row['finished']}" + f" of {row['planned']}" * (row["finished"] < row["planned"])
-        lines.append([
-            _escape(row["dataset"]) + f" ({row['images']} {row['split']})" * bool(row["images"]),
-            _escape(row["model"]), "" if row["layer"] is None else str(row["layer"]),
-            seeds + f", {row['failed']} failed" * bool(row["failed"]), top1,
-            *(difference(*row["versus"][b]) if b in row["versus"] else "" for b in baselines),
-            *[f"{row['paper']:.2f}" if row["paper"] else ""] * with_paper,
-        ])
-    header = ["Data (images)", "Model", "Layer", "Seeds", "Top-1 ± s.d.",
-              *(f"Minus {_escape(name)}" for name in baselines), *["Paper"] * with_paper]
+        lines.append(
+            [
+                _escape(row["dataset"])
+                + f" ({row['images']} {row['split']})" * bool(row["images"]),
+                _escape(row["model"]),
+                "" if row["layer"] is None else str(row["layer"]),
+                seeds + f", {row['failed']} failed" * bool(row["failed"]),
+                top1,
+                *(difference(*row["versus"][b]) if b in row["versus"] else "" for b in baselines),
+                *[f"{row['paper']:.2f}" if row["paper"] else ""] * with_paper,
+            ]
+        )
+    header = [
+        "Data (images)",
+        "Model",
+        "Layer",
+        "Seeds",
+        "Top-1 ± s.d.",
+        *(f"Minus {_escape(name)}" for name in baselines),
+        *["Paper"] * with_paper,
+    ]
     intervals = [interval for row in rows for interval in row["versus"].values()]
-    notes = ["Differences are in points, with paired 95% intervals over seeds and images. "
-             f"{sum(abs(mean) > half for mean, half, _ in intervals)} of {len(intervals)} exclude "
-             f"zero (bold); with no real differences, about {0.05 * len(intervals):.1f} would."]
+    notes = [
+        "Differences are in points, with paired 95% intervals over seeds and images. "
+        f"{sum(abs(mean) > half for mean, half, _ in intervals)} of {len(intervals)} exclude "
+        f"zero (bold); with no real differences, about {0.05 * len(intervals):.1f} would."
+    ]
     if any(seeds == 1 for *_, seeds in intervals):
         notes.append("† One seed: the interval counts the images alone, and is too narrow.")
     if with_paper:
         notes.append("The paper's figures are for its own recipe, on the full data sets.")
-    notes += [f"Failed: {_escape(cell.settings['dataset'])}, {_escape(cell.label)}, seed "
-              f"{run['seed']}: {_escape(run['failure'])}"
-              for cell in cells for run in cell.runs if "failure" in run]
+    notes += [
+        f"Failed: {_escape(cell.settings['dataset'])}, {_escape(cell.label)}, seed "
+        f"{run['seed']}: {_escape(run['failure'])}"
+        for cell in cells
+        for run in cell.runs
+        if "failure" in run
+    ]
     return _table(header, lines) + "\n" + "\n\n".join(notes) + "\n"
 
 
@@ -158,13 +203,22 @@ def _csv(rows: list[dict[str, Any]]) -> str:
     for row in rows:
         fields = {key: value for key, value in row.items() if key != "versus"}
         for name, (mean, half, _) in row["versus"].items():
-            fields |= {f"minus {name}": mean, f"minus {name} low": mean - half,
-                       f"minus {name} high": mean + half}
-        flat.append({key: train._cell(v) if isinstance(v, str) else round(v, 3)
-                     for key, v in fields.items() if v is not None})
+            fields |= {
+                f"minus {name}": mean,
+                f"minus {name} low": mean - half,
+                f"minus {name} high": mean + half,
+            }
+        flat.append(
+            {
+                key: train._cell(v) if isinstance(v, str) else round(v, 3)
+                for key, v in fields.items()
+                if v is not None
+            }
+        )
     columns = dict.fromkeys([*rows[0], *(key for fields in flat for key in fields)])
-    writer = csv.DictWriter(text := io.StringIO(), [c for c in columns if c != "versus"],
-                            lineterminator="\n")
+    writer = csv.DictWriter(
+        text := io.StringIO(), [c for c in columns if c != "versus"], lineterminator="\n"
+    )
     writer.writeheader()
     writer.writerows(flat)
     return text.getvalue()
@@ -182,7 +236,9 @@ def _plot(cells: list[_Cell]) -> bytes:
             series.setdefault(cell.label, []).append(cell)
             runs = [run["curve"] for run in cell.done.values()]
             layer = f", layer {cell.settings['layer']}" if "layer" in cell.settings else ""
-            curves.plot(range(1, len(runs[0]) + 1), np.mean(runs, 0), ".-", label=cell.label + layer)
+            curves.plot(
+                range(1, len(runs[0]) + 1), np.mean(runs, 0), ".-", label=cell.label + layer
+            )
         for i, (label, members) in enumerate(series.items()):
             means = [np.mean(cell.accuracies) for cell in members]
             if "layer" not in members[0].settings:
@@ -208,8 +264,12 @@ def write(records: list[dict[str, Any]], stem: Path) -> str:
     cells = _cells(records)
     rows = _rows(cells)
     markdown = _markdown(rows, cells)
-    files = {"jsonl": "".join(json.dumps(record) + "\n" for record in records).encode(),
-             "md": markdown.encode(), "csv": _csv(rows).encode(), "png": _plot(cells)}
+    files = {
+        "jsonl": "".join(json.dumps(record) + "\n" for record in records).encode(),
+        "md": markdown.encode(),
+        "csv": _csv(rows).encode(),
+        "png": _plot(cells),
+    }
     stem.parent.mkdir(parents=True, exist_ok=True)
     for suffix, content in files.items():
         with train._atomic(Path(f"{stem}.{suffix}"), shared=True) as file:

@@ -38,10 +38,15 @@ class _Run:
         """What decides the result, apart from the seed: the settings that are not defaults."""
         plain = self.values.get("variant") in ("cls", "cls8")
         ignored = ("seed", *train._PORTABLE, *(report._MODULE if plain else ()))
-        named = {name: self.values.get(name, getattr(Settings, name))
-                 for name in ("dataset", "variant", *(() if plain else ("layer",)))}
-        return named | {name: value for name, value in sorted(self.values.items())
-                        if name not in ignored and value != getattr(Settings, name)}
+        named = {
+            name: self.values.get(name, getattr(Settings, name))
+            for name in ("dataset", "variant", *(() if plain else ("layer",)))
+        }
+        return named | {
+            name: value
+            for name, value in sorted(self.values.items())
+            if name not in ignored and value != getattr(Settings, name)
+        }
 
     @property
     def name(self) -> str:
@@ -69,10 +74,12 @@ def _expand(path: str, seeds: list[str] | None, overrides: dict[str, Any]) -> li
         cells = list(itertools.product(*map(_listed, entry.values())))
         if figures and len(figures) != len(cells):
             raise ValueError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
-        for (cell, figure), seed in itertools.product(itertools.zip_longest(cells, figures),
-                                                      seeds or listed):
-            own = settings._convert({**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed},
-                                    f"{path}: ")
+        for (cell, figure), seed in itertools.product(
+            itertools.zip_longest(cells, figures), seeds or listed
+        ):
+            own = settings._convert(
+                {**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed}, f"{path}: "
+            )
             run = _Run(own | overrides, float(figure) if figure else None, baseline)
             # The paper's figure belongs to one data set, variant and layer.
             before = _Run(own, None, False).identity
@@ -112,8 +119,11 @@ def _carry_out(run: _Run, root: Path) -> None:
     folder, flags = root / run.name, run.flags(root)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "failed.txt").unlink(missing_ok=True)
-    if "LOCAL_RANK" in os.environ and run.values.get("device", "auto") in ("auto", "cuda") and (
-            gpus := torch.cuda.device_count()):
+    if (
+        "LOCAL_RANK" in os.environ
+        and run.values.get("device", "auto") in ("auto", "cuda")
+        and (gpus := torch.cuda.device_count())
+    ):
         flags += ["--device", f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"]
     with open(folder / "log.txt", "wb") as log:
         code = subprocess.call([sys.executable, train.__file__, *flags], stdout=log, stderr=log)
@@ -126,25 +136,34 @@ def _carry_out(run: _Run, root: Path) -> None:
 def _record(run: _Run, root: Path) -> dict[str, Any]:
     """All that the report needs from a run, small enough to keep in git."""
     folder = root / run.name
-    record = {"settings": run.identity, "seed": run.values["seed"], "paper": run.paper,
-              "baseline": run.baseline}
+    record = {
+        "settings": run.identity,
+        "seed": run.values["seed"],
+        "paper": run.paper,
+        "baseline": run.baseline,
+    }
     if (folder / "predictions.csv").exists():
         with open(folder / "predictions.csv", encoding="utf-8", newline="") as file:
             rows = list(csv.DictReader(file))
         history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         images = json.dumps([(row["image"], row["label"]) for row in rows])
-        record |= {"split": history[-1]["split"], "curve": [round(e["top1"], 2) for e in history],
-                   "images": hashlib.sha256(images.encode()).hexdigest()[:8],
-                   "correct": "".join(row["correct"] for row in rows)}
+        record |= {
+            "split": history[-1]["split"],
+            "curve": [round(e["top1"], 2) for e in history],
+            "images": hashlib.sha256(images.encode()).hexdigest()[:8],
+            "correct": "".join(row["correct"] for row in rows),
+        }
     elif (folder / "failed.txt").exists():
         record["failure"] = (folder / "failed.txt").read_text("utf-8")
     return record
 
 
 def _main(argv: list[str] | None) -> None:
-    parser = argparse.ArgumentParser(description="Run a grid of train.py settings, and report it.",
-                                     epilog="Any other train.py flag overrides the grid.",
-                                     allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        description="Run a grid of train.py settings, and report it.",
+        epilog="Any other train.py flag overrides the grid.",
+        allow_abbrev=False,
+    )
     add = parser.add_argument
     add("grid", help="a YAML file of train.py settings; give it first")
     add("--seeds", nargs="+", help="repeat every setting with these (default: the grid's)")

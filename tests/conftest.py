@@ -1,0 +1,124 @@
+import os
+import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+import data
+import settings
+import train
+import weights_convert
+from svdvit import Config, SVDViT
+
+ROOT = Path(__file__).parent.parent
+SMALL = {
+    "image_size": 16,
+    "patch_size": 4,
+    "dim": 24,
+    "depth": 3,
+    "heads": 2,
+    "layer": 2,
+    "rank": 4,
+    "ssva_tokens": 2,
+    "sketch_size": 6,
+    "iterations": 1,
+}
+RECIPE = {
+    **SMALL,
+    "weights": "none",
+    "epochs": 2,
+    "batch_size": 8,
+    "lr": 3e-3,
+    "device": "cpu",
+    "precision": "float32",
+}
+
+
+def small_model(**changes):
+    """Every parameter is random, so that no zero head or unit norm can hide a mistake."""
+    torch.manual_seed(0)
+    model = SVDViT(Config(**{**SMALL, "num_classes": 5, **changes}))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def make_photos(root, classes=("gull", "tern", "wren"), count=7):
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for i in range(count):
+            data.draw_shape(4 * i + label)[0].save(root / name / f"{i}.png")
+    return root
+
+
+def flags(dataset, out, **changes):
+    return settings._flags({**RECIPE, "dataset": dataset, "out": out, **changes})
+
+
+def run(dataset, out, **changes):
+    return train.train(settings.parse(flags(dataset, out, **changes)))
+
+
+def script(name, *arguments):
+    return [sys.executable, str(ROOT / name), *map(str, arguments)]
+
+
+def fails(main, *arguments):
+    """The one-line message with which a command stops."""
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    message = stop.value.code
+    assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
+    return message
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return make_photos(tmp_path / "photos")
+
+
+@pytest.fixture
+def checkpoint(photos, tmp_path):
+    run(photos, tmp_path / "run")
+    return tmp_path / "run" / "ckpt.pt"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = ROOT / os.environ.get("SVDVIT_TEST_DATA", "unset")
+    if not folder.is_dir():
+        pytest.skip("SVDVIT_TEST_DATA does not name a folder of real images")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    try:
+        return weights_convert._download()
+    except OSError as error:
+        pytest.skip(f"the pretrained weights are out of reach: {error}")
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A folder, and the loopback address that serves it."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    (folder := tmp_path / "served").mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield folder, f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()

@@ -1,0 +1,37 @@
+from argparse import Namespace
+from functools import partial
+
+import numpy as np
+import torch
+
+from experiments import benchmark
+
+CPU = torch.device("cpu")
+
+
+def test_contenders_take_turns_in_a_rotating_order():
+    order = []
+    times = benchmark._race({name: partial(order.append, name) for name in "abc"}, 2, CPU)
+    assert "".join(order) == "abccabbca" and all(len(t) == 2 for t in times.values())
+
+
+def test_ratios_are_taken_round_by_round():
+    assert (
+        benchmark._ratio(np.array([2, 20, 200]), np.array([1, 10, 100])) == "2.000 (2.00 to 2.00)"
+    )
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def job():
+        for _ in range(3):
+            held = [torch.empty(1000), torch.empty(500)]
+            del held
+
+    assert benchmark._peak_bytes(job, CPU) == 6000
+
+
+def test_rsvd_is_as_accurate_as_pytorchs():
+    torch.manual_seed(0)
+    table = benchmark._solvers(Namespace(image_size=224, matrices=4, rounds=1), CPU)
+    theirs, ours = (float(line.split("|")[-2]) for line in table.splitlines()[2:])
+    assert ours <= max(theirs, 1e-6)

@@ -1,0 +1,75 @@
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, fails
+from PIL import Image
+
+from experiments import report
+
+
+def record(variant, seed, correct, dataset="cars", images="same", **settings):
+    layer = {} if variant == "cls" else {"layer": 11}
+    return {
+        "settings": {"dataset": dataset, "variant": variant, **layer, **settings},
+        "seed": seed,
+        "paper": None,
+        "baseline": False,
+        "split": "test",
+        "curve": [1, 2],
+        "images": images,
+        "correct": correct,
+    }
+
+
+def rows(records):
+    report.write(records, Path("r"))
+    return list(csv.DictReader(Path("r.csv").read_text("utf-8").splitlines()))
+
+
+def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
+    found = rows(
+        [
+            record("cls", 0, "1000"),
+            record("cls", 1, "0000"),
+            record("cls", 0, "1111", freeze=9),
+            record("spc", 0, "1100"),
+            record("spc", 1, "1110"),
+            record("spc", 2, "1111"),
+            record("spc", 0, "1100", freeze=9),
+            record("mean", 0, "1111", images="other"),
+        ]
+    )
+    assert [(row["model"], row["top1"], row["sd"], row["minus cls"]) for row in found[2:]] == [
+        ("spc freeze=0", "75.0", "25.0", "50.0"),
+        ("spc freeze=9", "50.0", "", "-50.0"),
+        ("mean freeze=0", "100.0", "", ""),
+    ]
+    assert "0 of 2 exclude zero (bold); with no real differences, about 0.1" in Path(
+        "r.md"
+    ).read_text("utf-8")
+    with Image.open("r.png") as plot:
+        assert len(plot.convert("RGB").getcolors(10**6)) > 10
+
+
+def test_a_users_text_stays_text():
+    name = "=a|b*$\\oops$<i>"
+    assert rows([record("cls", 0, "10", name)])[0]["dataset"] == "'" + name
+    assert r"| =a\|b\*\$\\oops\$\<i\> (2 test) |" in Path("r.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "docs" / "results").glob("*.jsonl")), ids=lambda p: p.stem
+)
+def test_the_published_tables_follow_from_their_runs(path):
+    report.main([shutil.copy(path, ".")])
+    for suffix in (".md", ".csv"):
+        assert Path(path.stem + suffix).read_text("utf-8") == path.with_suffix(suffix).read_text(
+            "utf-8"
+        )
+
+
+def test_another_file_is_refused():
+    Path("metrics.jsonl").write_text('{"epoch": 1}\n')
+    assert "not a file of runs" in fails(report.main, "metrics.jsonl")

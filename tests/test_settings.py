@@ -1,0 +1,118 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, fails
+
+import settings
+import train
+from settings import Settings, parse
+
+
+def test_the_defaults_are_the_papers_recipe():
+    s = parse([])
+    assert (s.epochs, s.batch_size, s.optimizer, s.warmup_epochs, s.lr) == (
+        50,
+        128,
+        "adam",
+        5,
+        1e-4,
+    )
+    assert (s.rank, s.ssva_tokens, s.freeze, s.weights) == (8, 4, 0, "in21k")
+
+
+def test_a_flag_beats_the_file_which_beats_the_default():
+    s = parse(["--augment", "--config", "configs/laptop.yaml", "--lr", "0.5"])
+    assert (s.augment, s.lr, s.freeze, s.rank) == (True, 0.5, 11, 8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_yaml_as_people_save_it(encoding, newline):
+    lines = [
+        "---",
+        "lr: 1e-3  # peak",
+        "batch-size: '010'",
+        "augment: No",
+        "dataset: no",
+        "head_lr:",
+        "out: Möwen 2024",
+    ]
+    Path("a.yaml").write_bytes(newline.join(lines).encode(encoding))
+    assert parse(["--config", "a.yaml"]) == Settings(
+        lr=0.001, batch_size=10, augment=False, dataset="no", out="Möwen 2024"
+    )
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("epoch: 3", "no setting 'epoch'. Did you mean epochs?"),
+        ("lr: fast", "lr must be a number"),
+        ("lr: .nan", "lr must be"),
+        ("lr: inf", "lr must be"),
+        ("epochs: 2.5", "whole number"),
+        ("augment: maybe", "true or false"),
+        ("dataset: [a, b]", "dataset must be text"),
+        ("batch_size: 1\nbatch-size: 2", "set again on line 2"),
+        ("lr: [", "not valid YAML"),
+        ("- lr", "must hold lines"),
+        ("epochs:", "whole number"),
+        pytest.param("#" * 1_000_001, "too large", id="huge"),
+    ],
+)
+def test_bad_yaml(text, cause):
+    Path("a.yaml").write_text(text)
+    assert cause in fails(train.main, "--config", "a.yaml")
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("--layer 13", "layer 13"),
+        ("--variant cls --layer 13", "layer 13"),
+        ("--layer -1", "layer"),
+        ("--image-size 230", "230 is not a multiple"),
+        ("--config gone.yaml", "gone.yaml"),
+        ("--weights gone.pt", "gone.pt"),
+        ("--dataset birds", "birds is neither"),
+        ("--freeze 11 --layer 9", "inside the 11 frozen"),
+        ("--freeze 13", "freeze"),
+        ("--variant spc+idrsvd --stop-gradient", "ID-RSVD"),
+        ("--rank 20", "sketch_size"),
+        ("--rank 200 --sketch-size 200", "rank 200"),
+        ("--variant svd", "variant"),
+        ("--lr 0", "lr"),
+        ("--epochs 0", "epochs"),
+        ("--val-fraction 1", "val_fraction"),
+        ("--heads 5", "5 heads"),
+        ("--device tpu", "device"),
+        ("--device cuda:99", "device"),
+        ("--precision int8", "precision"),
+        ("--colour red", "--colour"),
+        ("--dataset shapes --num-classes 3", "expected 3 classes"),
+    ],
+)
+def test_bad_flags_stop_before_any_work(line, cause, monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.hub.download_url_to_file", lambda *_, **__: pytest.fail("download"))
+    assert cause in fails(train.main, *line.split())
+    assert not list(tmp_path.iterdir())
+
+
+def test_flags_round_trip():
+    s = Settings(dataset="-my 'photos'", augment=False, head_lr=1e-7, squared=True)
+    assert parse(settings._flags(asdict(s))) == s
+
+
+def test_help_explains_every_flag_with_its_default():
+    helps = {action.dest: action.help for action in settings._parser()._actions}
+    for name, default in asdict(Settings()).items():
+        explanation, _, shown = helps[name].partition(" (default: ")
+        assert len(explanation) > 10 and shown.startswith(
+            "unset" if default is None else str(default)
+        )
+
+
+@pytest.mark.parametrize("name", ["demo", "laptop", "sgd"])
+def test_the_recipes_are_valid(name):
+    assert parse(["--config", str(ROOT / "configs" / f"{name}.yaml")]) != Settings()

@@ -1,0 +1,237 @@
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from conftest import small_model
+
+import svdvit
+from svdvit import VARIANTS, Config, SVDViT, load_checkpoint
+
+IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(1))
+
+
+def close(a, b, tolerance=1e-4):
+    torch.testing.assert_close(a, b, atol=tolerance, rtol=tolerance)
+
+
+def test_parameter_counts():
+    def count(variant):
+        with torch.device("meta"):
+            return sum(p.numel() for p in SVDViT(Config(variant=variant)).parameters())
+
+    plain, norm = 86_567_656, 2 * 768  # Google's figure for ViT-B/16 with 1,000 classes
+    ssva, idrsvd = 769 * 8 + 4 * 197, 769 * 32 + 32 * 16
+    assert [count(variant) - plain for variant in VARIANTS] == [
+        0,
+        7 * 768,
+        norm,
+        norm,
+        norm + ssva,
+        norm + idrsvd,
+        norm + ssva + idrsvd,
+    ]
+
+
+def test_logits_gradients_and_attention_match_timm():
+    ours = small_model(variant="cls", norm_eps=1e-6)
+    theirs = timm.models.VisionTransformer(16, 4, num_classes=5, embed_dim=24, depth=3, num_heads=2)
+    theirs.load_state_dict(ours.state_dict())
+    last, seen = theirs.blocks[-1].attn, []
+    last.fused_attn = False
+    last.attn_drop.register_forward_hook(lambda _, x, y: seen.append(y))
+
+    close(ours(IMAGES), theirs(IMAGES), 1e-5)
+    close(ours.inspect(IMAGES, 3).attention, seen[0][:, :, 0].mean(1), 1e-5)
+    close(ours.norm(ours.inspect(IMAGES, 3).tokens), theirs.forward_features(IMAGES))
+    for model in (ours, theirs):
+        model(IMAGES).square().sum().backward()
+    for name, parameter in theirs.named_parameters():
+        close(ours.get_parameter(name).grad, parameter.grad)
+
+
+def literal_module(spc, x):
+    """Equations 1 to 7 for one image, with Halko's algorithm as his paper gives it."""
+    c = spc.config
+    if c.variant == "mean":
+        summaries = [sum(x) / len(x)]
+    else:
+        omega = spc.sketch
+        if spc.idrsvd:  # eq. 7
+            phi = spc.idrsvd.phi
+            omega = torch.stack([(phi.weight @ t + phi.bias) @ spc.idrsvd.directions for t in x])
+        q = omega
+        for _ in range(1 + c.iterations):
+            q = torch.linalg.qr(x @ torch.linalg.qr(x.T @ q).Q).Q
+        u = (q @ torch.linalg.svd(q.T @ x).U)[:, : c.rank]  # eq. 1
+        bases = [column if (column**3).sum() > 0 else -column for column in u.T]
+        if spc.ssva:
+            query = [spc.ssva.query.weight @ t + spc.ssva.query.bias for t in x]  # eq. 3
+            w_s = [sum(w * t for w, t in zip(row, query, strict=True)) for row in spc.ssva.w_p]  # 4
+            bases = [sum(w * b for w, b in zip(row, bases, strict=True)) for row in w_s]  # eq. 5
+        summaries = [sum(w * t for w, t in zip(b, x, strict=True)) for b in bases]  # eq. 2 and 6
+    normed = [
+        (s - s.mean()) / s.std(correction=0) * spc.norm.weight + spc.norm.bias for s in summaries
+    ]
+    return torch.stack([*normed, *x[1:]])
+
+
+@pytest.mark.parametrize("layer", range(4))
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_matches_the_literal_equations(variant, layer):
+    model = small_model(variant=variant, layer=layer, signs="skew").double()
+    expected = []
+    for x in model.embed(IMAGES.double()):
+        for i in range(4):
+            if model.spc and i == layer:
+                x = literal_module(model.spc, x)
+            if i < 3:
+                x = model.blocks[i](x[None])[0]
+        expected.append(model.head(model.norm(x[:-16]).mean(0)))
+    close(model(IMAGES.double()), torch.stack(expected), 1e-7)
+
+
+@pytest.mark.parametrize("start", range(4))
+@pytest.mark.parametrize("variant", ["cls", "cls8", "spc"])
+def test_finishing_from_any_layer_gives_the_same_logits(variant, start):
+    model = small_model(variant=variant, layer=start)
+    close(model.finish(model.inspect(IMAGES, start).tokens, start), model(IMAGES))
+
+
+def test_spc_tokens_are_the_right_singular_vectors():
+    model = small_model(sketch_size=17)
+    x = model.inspect(IMAGES, 2).tokens
+    right = torch.linalg.svd(x, full_matrices=False).Vh[:, :4]
+    assert F.cosine_similarity(model.spc.weights(x) @ x, right, dim=-1).abs().min() > 0.9999
+
+
+def test_squared_weights_have_no_sign():
+    logits = [small_model(squared=True, signs=rule)(IMAGES) for rule in ("solver", "peak")]
+    close(*logits)
+    plain = small_model()
+    x = plain.inspect(IMAGES, 2).tokens
+    close(small_model(squared=True).spc.weights(x), plain.spc.weights(x) ** 2)
+
+
+def test_normalized_mean_is_the_mean_of_normalized_patches():
+    model = small_model(variant="mean", normalize=True)
+    x = torch.randn(2, 17, 24)
+    close(model.spc(x)[:, 0], model.spc.norm(F.layer_norm(x[:, 1:], (24,)).mean(1)))
+    assert model.spc(x)[:, 1:].equal(x[:, 1:])
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_parameter_gets_a_gradient(variant, precision):
+    model = small_model(variant=variant).train()
+    with torch.autocast("cpu", enabled=precision != torch.float32):
+        loss = F.cross_entropy(model(IMAGES), torch.tensor([0, 1, 2]))
+    loss.backward()
+    for name, parameter in model.named_parameters():
+        assert parameter.grad.isfinite().all() and parameter.grad.abs().max() > 1e-6, name
+
+
+@pytest.mark.parametrize("layer", [0, 2, 3])
+@pytest.mark.parametrize("variant", VARIANTS[3:])
+def test_a_blank_image_is_harmless_even_when_all_tokens_are_alike(variant, layer):
+    model = small_model(variant=variant, layer=layer).train()
+    model.pos_embed.data.zero_()
+    logits = model(torch.zeros(2, 3, 16, 16))
+    logits.sum().backward()
+    assert logits.isfinite().all() and all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_stop_gradient_makes_the_vectors_constants():
+    x = torch.randn(2, 17, 24, requires_grad=True)
+    assert small_model().spc.weights(x).requires_grad
+    assert not small_model(stop_gradient=True).spc.weights(x).requires_grad
+
+
+@pytest.mark.parametrize("signs", ["solver", Config.signs])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_evaluation_is_repeatable_and_leaves_the_random_state_alone(variant, signs):
+    model = small_model(variant=variant, signs=signs)
+    state = torch.get_rng_state()
+    logits = model(IMAGES)
+    assert model(IMAGES).equal(logits)
+    close(torch.cat([model(image[None]) for image in IMAGES]), logits)
+    model.inspect(IMAGES, 3)
+    assert torch.get_rng_state().equal(state)
+
+
+def test_training_draws_a_fresh_sketch():
+    model = small_model(iterations=0).train()
+    assert not torch.allclose(model(IMAGES), model(IMAGES), atol=1e-3)
+
+
+def test_cls8_starts_from_eight_near_copies():
+    plain = small_model(variant="cls")
+    eight = small_model(variant="cls8")
+    eight.load_backbone(plain.state_dict())
+    distances = (eight.cls_token - plain.cls_token)[0].norm(dim=-1)
+    assert len(distances.unique()) == 8 and distances.max() < 0.2
+
+
+def test_inspect_gives_the_leading_singular_values():
+    seen = small_model().inspect(IMAGES, 3)
+    assert seen.u.shape == (3, 20, 4)
+    close(seen.s, torch.linalg.svdvals(seen.tokens)[:, :4], 1e-3)
+    close(seen.attention.sum(1), torch.ones(3))
+
+
+def test_the_wrong_image_size_is_named():
+    with pytest.raises(ValueError, match=r"\(B, 3, 16, 16\)"):
+        small_model()(torch.zeros(1, 3, 32, 32))
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("code-was-run"),)
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        ("cut", "damaged"),
+        ("empty", "damaged"),
+        ("bit", "damaged"),
+        ("code", "not an SVD-ViT"),
+        ("foreign", "not an SVD-ViT"),
+        ("newer", "format version 2"),
+        ("misfit", "don't match"),
+    ],
+)
+def test_bad_checkpoints(checkpoint, damage, message):
+    raw, saved = bytearray(checkpoint.read_bytes()), torch.load(checkpoint)
+    raw[raw.index(saved["model"]["norm.weight"].numpy().tobytes())] ^= 1
+    if damage in ("cut", "empty", "bit"):
+        checkpoint.write_bytes({"cut": raw[:-100], "empty": b"", "bit": raw}[damage])
+    else:
+        torch.save(
+            {
+                "code": Trap(),
+                "foreign": saved["model"],
+                "newer": {**saved, "version": 2},
+                "misfit": {**saved, "model": {}},
+            }[damage],
+            checkpoint,
+        )
+    with pytest.raises(ValueError, match=message):
+        load_checkpoint(checkpoint)
+    assert not Path("code-was-run").exists()
+
+
+def test_the_lesson_prints_each_stage(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["svdvit.py", "--variant", "spc+ssva", "--layer", "10"])
+    svdvit._lesson()
+    shapes = {
+        line.split()[0]: line.partition("-> ")[2] for line in capsys.readouterr().out.splitlines()
+    }
+    assert [shapes[name] for name in ("blocks.9", "spc", "blocks.11", "head")] == [
+        "(1, 197, 768)",
+        "(1, 200, 768)",
+        "(1, 4, 768)",
+        "(1, 1000)",
+    ]

@@ -1,0 +1,192 @@
+import csv
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from conftest import RECIPE, ROOT, fails
+
+import settings
+import train
+from experiments import tables
+
+
+def expand(name, seeds=None, **overrides):
+    return tables._expand(str(ROOT / "configs" / name), seeds, overrides)
+
+
+def write_grid(photos, **keys):
+    Path("grid.yaml").write_text(yaml.safe_dump({**RECIPE, "dataset": str(photos), **keys}))
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Runs train.py's commands in this process, and lists them."""
+    commands = []
+
+    def call(command, stdout, stderr):
+        commands.append(command)
+        try:
+            train.main(command[2:])
+        except SystemExit as stop:
+            stdout.write(f"noise\n{stop.code}\n".encode())
+            return 1
+        return 0
+
+    monkeypatch.setattr(subprocess, "call", call)
+    return commands
+
+
+def test_the_papers_grids():
+    one, two, controls = (expand(f"{name}.yaml") for name in ("table1", "table2", "controls"))
+    assert (len(one), len(two), len(controls)) == (15, 70, 35)
+    assert all(run.values["signs"] == "solver" and run.paper for run in one + two)
+    assert len({run.name for run in two} & {run.name for run in controls}) == 5  # cls runs once.
+    assert len(expand("table1.yaml", ["0", "1", "2"])) == 45
+
+
+def test_the_figures_are_the_papers(real_data):
+    path = real_data.parent / "paper" / "svd-vit.txt"
+    if not path.exists():
+        pytest.skip("the paper's text is not beside the test data")
+    text = path.read_text("utf-8")
+    first = text[text.index("ViT (CLS=1)\t") : text.index("4 Experiments")]
+    assert [run.paper for run in expand("table1.yaml")] == [
+        float(x) for x in re.findall(r"\t(\d\d\.\d\d)\t", first)
+    ]
+
+    second = text[text.index("ViT\tCLS=1") : text.index("We evaluate our method on CIFAR")]
+    models = [
+        ("cls", None),
+        ("cls8", None),
+        *(
+            (variant, layer)
+            for variant in ("spc", "spc+ssva", "spc+idrsvd", "spc+ssva+idrsvd")
+            for layer in (9, 10, 11)
+        ),
+    ]
+    cells = [(d, *m) for m in models for d in ("cub", "aircraft", "cars", "food101", "cifar100")]
+    ours = {
+        (r.values["dataset"], r.values["variant"], r.values.get("layer")): r.paper
+        for r in expand("table2.yaml")
+    }
+    assert ours == dict(zip(cells, map(float, re.findall(r"\d\d\.\d\d", second)), strict=True))
+
+
+def test_an_override_keeps_only_the_figures_that_still_apply():
+    runs = expand("table2.yaml", dataset="cars", layer=10)
+    assert [run.paper for run in runs] == [89.03, 88.60, 88.31, 89.40, 88.22, 89.85]
+    assert not any(run.paper for run in expand("table1.yaml", dataset="shapes"))
+
+
+def test_a_dry_run_prints_commands_and_nothing_else(capsys, tmp_path):
+    tables.main(
+        [
+            "configs/table1.yaml",
+            "--dry-run",
+            "--seeds",
+            "0",
+            "1",
+            "--epochs",
+            "3",
+            "--data-dir",
+            "my $data; here",
+        ]
+    )
+    runs = [settings.parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
+    assert len({run.out for run in runs}) == len(runs) == 30 and not list(tmp_path.iterdir())
+    assert {(run.epochs, run.data_dir) for run in runs} == {(3, "my $data; here")}
+
+
+@pytest.mark.parametrize(
+    "keys, cause",
+    [
+        ({"epoch": 1}, "no setting"),
+        ({"layer": 13}, "layer 13"),
+        ({"runs": "cls"}, "runs must"),
+        ({"paper": [1, 2]}, "2 paper"),
+    ],
+)
+def test_a_bad_grid(photos, keys, cause):
+    write_grid(photos, **keys)
+    assert cause in fails(tables.main, "grid.yaml")
+
+
+def test_failures_are_shown_and_finished_runs_skipped(photos, started):
+    write_grid(photos, runs=[{"variant": "spc", "layer": [9, 1]}, {"variant": "cls"}])
+    assert "some runs failed" in fails(tables.main, "grid.yaml", "--seeds", 0, 1)
+    report = Path("runs/grids/grid.md").read_text("utf-8")
+    assert "0 of 2, 2 failed" in report and "layer 9 is past the last block" in report
+    rows = list(csv.DictReader(Path("runs/grids/grid.csv").read_text().splitlines()))
+    assert [(row["finished"], bool(row["minus cls"])) for row in rows] == [
+        ("0", False),
+        ("2", True),
+        ("2", False),
+    ]
+    assert len(started) == 6 and not list(Path("runs").rglob("ckpt.pt"))
+
+    fails(tables.main, "grid.yaml", "--seeds", 0, 1)
+    assert len(started) == 8
+    fails(tables.main, "grid.yaml", "--lr", 0.01)  # Other settings are other runs.
+    assert len(started) == 11
+
+
+def test_a_broken_run_is_resumed(photos, started, monkeypatch, capsys):
+    write_grid(photos)
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "_write_metrics", lambda *_: sys.exit("error: killed"))
+        fails(tables.main, "grid.yaml")
+    capsys.readouterr()
+    tables.main(["grid.yaml", "--keep-checkpoints"])
+    assert re.findall(r"epoch \d", capsys.readouterr().err) == ["epoch 2"]
+    assert len(list(Path("runs").rglob("ckpt.pt"))) == 1
+
+
+def test_a_slurm_array_takes_each_run_once(photos, started, monkeypatch, capsys):
+    write_grid(photos, seeds=[0, 1, 2])
+    tables.main(["grid.yaml", "--report-only"])
+    assert "not run" in capsys.readouterr().out and not started
+    for task, done in (7, 1), (5, 3):
+        for name, value in {"ID": task, "MIN": 5, "STEP": 2, "COUNT": 2}.items():
+            monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+        tables.main(["grid.yaml"])
+        assert len(started) == done
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "11")
+    assert "gaps" in fails(tables.main, "grid.yaml")
+
+
+def test_two_processes_under_torchrun_share_a_grid_and_a_cache(photos):
+    write_grid(photos, freeze=2, augment=False, runs=[{"variant": ["cls", "spc"]}, {"layer": 1}])
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    result = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+            "-m",
+            "experiments.tables",
+            "grid.yaml",
+        ],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0, result.stderr
+    assert sorted(re.findall(r"run (\d of \d)", result.stderr)) == ["1 of 1", "1 of 2", "2 of 2"]
+    records = map(json.loads, Path("runs/grids/grid.jsonl").read_text().splitlines())
+    assert [("correct" in r, "failure" in r) for r in records] == [(True, False)] * 2 + [
+        (False, True)
+    ]
+    assert len(list(Path("cache").iterdir())) == 1
