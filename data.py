@@ -57,9 +57,8 @@ class Split:
         return draw_shape(source)[0] if isinstance(source, int) else Image.fromarray(source)
 
     def subset(self, indices: Sequence[int]) -> "Split":
-        sources, labels, names = ([items[i] for i in indices]
-                                  for items in (self.sources, self.labels, self.names))
-        return Split(sources, labels, self.classes, names, self.banner)
+        return Split([self.sources[i] for i in indices], [self.labels[i] for i in indices],
+                     self.classes, [self.names[i] for i in indices], self.banner)
 
     def relabel(self, classes: list[str]) -> "Split":
         """Number the labels as in `classes`. Names are matched, since positions can differ."""

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SIGN_RULES = ("skew", "peak", "sum", "solver")
+SIGN_RULES = ("sum", "skew", "peak", "solver")
 
 
 def rsvd(
@@ -31,7 +31,7 @@ def rsvd(
     sketch: Tensor | None = None,
     oversample: int = 8,
     iterations: int = 2,
-    signs: str = "skew",
+    signs: str = "sum",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return u (..., M, rank), s (..., rank) and v (..., N, rank) of x (..., M, N).
 
@@ -147,12 +147,12 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
     if rule == "solver":
         return u
     # Each rule is a number that changes sign with u. We keep the u that makes it positive.
-    if rule == "skew":  # the longer tail points up
-        score = (u**3).sum(-2, keepdim=True)
-    elif rule == "peak":  # the largest entry points up
-        score = u.amax(-2, keepdim=True) + u.amin(-2, keepdim=True)
-    else:
+    if rule == "sum":  # v points toward the mean row of X. This did best on validation images.
         score = u.sum(-2, keepdim=True)
+    elif rule == "skew":  # The longer tail points up.
+        score = (u**3).sum(-2, keepdim=True)
+    else:  # The largest entry points up.
+        score = u.amax(-2, keepdim=True) + u.amin(-2, keepdim=True)
     return torch.where(score < 0, -u, u)
 
 
@@ -194,7 +194,7 @@ def _lesson() -> None:
     print("the exact SVD     " + error(torch.linalg.svd(x, full_matrices=False).U[..., :8]))
 
     print("\nOne matrix, two sketches: the cosine between each pair of vectors.\n")
-    for rule in ("solver", "skew"):
+    for rule in ("solver", "sum"):
         first, second = (rsvd(x[0], 8, signs=rule)[0] for _ in range(2))
         print(f"signs={rule:7}" + "".join(f"{c:+7.2f}" for c in (first * second).sum(0)))
     print("\nA cosine of -1 is the same vector with the other sign (eq. 8).")

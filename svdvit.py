@@ -59,7 +59,7 @@ class Config:
     sketch_size: int = 16  # k, the columns of the sketch
     iterations: int = 2  # power iterations of the randomized SVD
     idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
-    signs: str = "skew"  # how each singular vector's sign is chosen; the paper uses solver
+    signs: str = "sum"  # how each singular vector's sign is chosen; the paper uses solver
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
     stop_gradient: bool = False  # treat the singular vectors as constants when training
 

@@ -5,5 +5,5 @@ augment: false
 epochs: 5
 warmup_epochs: 1
 batch_size: 32
-lr: 2e-4
-head_lr: 5e-3
+lr: 8e-4  # Both rates were chosen on validation images: configs/studies/rates.yaml
+head_lr: 2e-2

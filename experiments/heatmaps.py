@@ -14,7 +14,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
@@ -48,14 +47,14 @@ def _draw_row(
         grid = values[-c.patches :].view(math.isqrt(c.patches), -1)
         axis.set_title(title, fontsize=9)
         return axis.imshow(
-            grid / grid.abs().max(), extent=(0, photo.width, photo.height, 0), vmax=1, **colours
+            (grid / grid.abs().max()).numpy(), extent=(0, photo.width, photo.height, 0), vmax=1, **colours
         )
 
     axes[0].imshow(photo)
     score = mask.foreground_score(seen[mask.mask_layer(c)].tokens[:, -c.patches :])[0]
     axes[1].imshow(photo)
     outside = ~mask.to_mask(score, photo.height, photo.width)
-    axes[1].imshow(torch.zeros(outside.shape), cmap="gray", alpha=0.75 * outside.numpy())
+    axes[1].imshow(outside.numpy() * 0, cmap="gray", alpha=0.75 * outside.numpy())
     axes[1].set_title(f"SVD mask, layer {mask.mask_layer(c)}", fontsize=9)
     panels = [(layer, i) for layer in layers for i in range(vectors)]
     for axis, (layer, i) in zip(axes[2:-1], panels, strict=True):
@@ -102,6 +101,8 @@ def _figure(args: argparse.Namespace) -> Figure:
         label="a patch's entry in the vector, as a share of the map's largest",
     )
     figure.colorbar(attention, ax=grid[-1, -1], location="bottom", aspect=10, ticks=[0, 1])
+    for axis in grid.flat:
+        axis.set_anchor("S")  # as the colour bars have done to their own panels
     return figure
 
 
