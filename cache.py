@@ -42,12 +42,12 @@ class _Tokens(Dataset):
 
     def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, int]:
         # Mapping one image at a time keeps memory flat, however large the file.
-        tokens = np.memmap(self.path, np.float32, "c", key[0] * self.item_bytes, self.shape)
-        return torch.from_numpy(tokens), self.labels[key[0]]
+        tokens = np.memmap(self.path, np.float32, "r", key[0] * self.item_bytes, self.shape)
+        return torch.from_numpy(np.array(tokens)), self.labels[key[0]]
 
 
 def frozen_tokens(model: SVDViT, photos: Photos, freeze: int, precision: str, folder: Path,
-                  workers: int = 0) -> Dataset:
+                  batch_size: int = 4, workers: int = 0) -> Dataset:
     """A dataset like `photos` that holds their tokens after `freeze` blocks."""
     c, device = model.config, model.pos_embed.device
     shape = (model.cls_token.shape[1] + c.patches, c.dim)
@@ -64,7 +64,6 @@ def frozen_tokens(model: SVDViT, photos: Photos, freeze: int, precision: str, fo
     print(f"Caching {wanted.bytes / 1e9:.2f} GB of tokens in {wanted.path}", file=sys.stderr)
     # A run that froze fewer blocks has done part of the work.
     start = max((i for i in range(1, freeze) if layers[i].is_whole()), default=0)
-    batch_size = 4 if device.type == "cpu" else 32  # A CPU is fastest on what fits its caches.
     loader = Loader(layers[start] if start else photos, range(len(photos)), batch_size, workers)
 
     # The file gets its name only when it is whole, so neither a kill nor a second process hurts.

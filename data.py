@@ -174,6 +174,7 @@ class Loader:
     def __init__(self, dataset: Any, indices: Sequence[int], batch_size: int, workers: int = 0,
                  pin: bool = False) -> None:
         self.indices = indices
+        # The DataLoader walks this list, and `epoch` refills it in place.
         self._keys: list[tuple[int, int | None]] = []
         self._loader = DataLoader(
             dataset, batch_size, sampler=self._keys, num_workers=workers, pin_memory=pin,
@@ -208,7 +209,10 @@ def list_images(folder: Path) -> list[Path]:
     """The image files in and below a folder, in order, without the litter that systems leave."""
     found: list[Path] = []
     for path in _entries(folder):
-        found += list_images(path) if path.is_dir() else [path] * (path.suffix.lower() in _SUFFIXES)
+        if path.is_dir():
+            found += list_images(path)
+        elif path.suffix.lower() in _SUFFIXES:
+            found.append(path)
     return found
 
 
@@ -230,6 +234,10 @@ def _folder(root: Path) -> tuple[Split, Split | None]:
     tests = [parts[name] for name in ("test", "val", "valid", "validation") if name in parts]
     # "train" beside "bus" and "car" is a class; beside "test", or alone, it is a split.
     if "train" not in parts or not (tests or len(parts) == 1):
+        for name, path in parts.items():
+            if name.startswith("train") and all(p.parent != path for p in list_images(path)):
+                raise ValueError(f"{path} looks like a split, not a class. Name the splits train "
+                                 f"and test, or give --dataset {path}.")
         return _class_folders(root, root), None
     train = _class_folders(parts["train"], root)
     return train, _class_folders(tests[0], root).relabel(train.classes) if tests else None

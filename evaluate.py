@@ -135,7 +135,8 @@ def _scored_split(saved: dict[str, Any], part: str, dataset: str | None,
     if part == "test" and dataset and not any(name in where for name in held_out):
         return train.relabel(saved["classes"])  # A folder new to this model: all of it is test.
     if not held_out:
-        raise ValueError(f"this run held out no {part} images. Name a folder with --dataset.")
+        raise ValueError(f"this run held out no {part} images. " + (
+            "Leave out --split." if part == "val" else "Name a folder with --dataset."))
     if missing := [name for name in held_out if name not in where]:
         raise ValueError(f"{len(missing)} of this run's {part} images are not in the folder, such "
                          f"as {missing[0]}. Restore them, or put the ones to score under test/.")

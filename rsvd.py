@@ -1,13 +1,14 @@
 """Halko's randomized SVD of a batch of matrices, fit for use inside a network.
 
-The SVD writes a matrix as X = U Σ Vᵀ: a sum of rank-1 pieces σᵢ uᵢ vᵢᵀ, largest first.
-SVD-ViT wants 8 of its 197 pieces (eq. 1), and a full SVD spends most of its time on the rest.
+The SVD writes a matrix as X = U Σ Vᵀ: a sum of rank-1 pieces σᵢ uᵢ vᵢᵀ, largest first. Our X will
+describe one image, in 197 rows (about one per patch) of 768 numbers. SVD-ViT wants only its first
+8 pieces (eq. 1), and a full SVD would spend most of its time on the other 189.
 
 The idea (Halko, Martinsson and Tropp, 2011) is that multiplying a vector by X Xᵀ stretches
 its component along uᵢ by σᵢ², so almost any vector comes out pointing along the leading uᵢ.
 
-  1. Sketch.   Start from k random vectors, the columns of Ω, a few more than are wanted.
-  2. Iterate.  Multiply them by X Xᵀ a few times, making them orthonormal after each.
+  1. Sketch.   Take k random vectors Ω, a few more than are wanted, and multiply them by X Xᵀ.
+  2. Iterate.  Multiply again a few times, making them orthonormal after each product.
                They become a basis Q whose span nearly holds the leading uᵢ.
   3. Solve.    Within that span the problem is k × k, and cheap to solve exactly.
 
@@ -38,20 +39,11 @@ def rsvd(
     `sketch` is Ω, (M, k) or (..., M, k). Without one, k = rank + oversample Gaussian columns
     are drawn. Gradients reach both x and the sketch. The result is float32, or float64 if x is.
     Working with X Xᵀ has a price: a piece with σᵢ below about σ₁ / 1000 is lost in rounding.
+    If the rows of x are centred, every u sums to zero, so use the `skew` or `peak` sign rule.
     """
-    if x.ndim < 2 or not 1 <= rank <= min(x.shape[-2:]):
-        raise ValueError(f"can't take {rank} singular vectors from shape {tuple(x.shape)}: "
-                         "the rank must lie between 1 and the matrix's shorter side.")
-    if signs not in SIGN_RULES:
-        raise ValueError(f"signs must be one of {', '.join(SIGN_RULES)}, not {signs!r}.")
-    if iterations < 0 or oversample < 0:
-        raise ValueError("iterations and oversample can't be negative.")
-    rows = x.shape[-2]
+    _check(x, rank, sketch, oversample, iterations, signs)
     if sketch is None:
-        sketch = torch.randn(rows, rank + oversample, device=x.device)
-    if sketch.ndim < 2 or sketch.shape[-2] != rows or sketch.shape[-1] < rank:
-        raise ValueError(f"the sketch needs {rows} rows and at least {rank} columns, "
-                         f"but its shape is {tuple(sketch.shape)}.")
+        sketch = torch.randn(x.shape[-2], rank + oversample, device=x.device)
     if x.device.type == "mps":  # Apple's GPU has no float64, so it borrows the CPU.
         u, s, v = rsvd(x.cpu(), rank, sketch=sketch.cpu(), iterations=iterations, signs=signs)
         return u.to(x.device), s.to(x.device), v.to(x.device)
@@ -71,8 +63,9 @@ def rsvd(
             q = _orthonormalize(stretch(q))
         q = _orthonormalize(q)  # A second pass removes the first one's rounding error.
 
-        # 3. Solve. X ≈ Q B with B = Qᵀ X, so U is Q times B's left singular vectors,
-        # and those are the eigenvectors of the small matrix B Bᵀ = Qᵀ X Xᵀ Q.
+        # 3. Solve. Q nearly spans the leading uᵢ, so X ≈ Q B, where B = Qᵀ X has just k rows.
+        # If B = W Σ Vᵀ, then X ≈ (Q W) Σ Vᵀ, and so U = Q W. To find W, note that B Bᵀ = W Σ² Wᵀ:
+        # its columns are the eigenvectors of the small matrix B Bᵀ = Qᵀ X Xᵀ Q.
         w = _Eigenvectors.apply((q.mT @ stretch(q)).double())  # (..., k, k)
         u = _fix_signs(q @ w[..., :rank].to(q.dtype), signs)  # (..., M, rank)
 
@@ -83,9 +76,10 @@ def rsvd(
 
 
 def _stretcher(x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return the map q ↦ X Xᵀ q, scaled so that the σᵢ² sum to 1.
+    """Return the map q ↦ x @ (x.mT @ q). All else here is for safety and speed.
 
-    Scaling turns no vector, and lets the small constants below suit an X of any size.
+    It is scaled so that the σᵢ² sum to 1, which turns no vector, and lets the small constants
+    below suit an X of any size.
     """
     energy = _nonzero(torch.linalg.matrix_norm(x.detach(), keepdim=True) ** 2)
     if x.shape[-2] > 256 or not x.requires_grad:
@@ -97,11 +91,11 @@ def _stretcher(x: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _orthonormalize(y: Tensor) -> Tensor:
-    """Return orthonormal columns with the span of y (..., M, k), by Cholesky QR.
+    """Do the job of `torch.linalg.qr(y).Q`: orthonormal columns with the span of y (..., M, k).
 
-    If Yᵀ Y = Rᵀ R, then Q = Y R⁻¹ has Qᵀ Q = I. A GPU does this for the whole batch at once,
-    where `torch.linalg.qr` takes one matrix at a time. Yᵀ Y squares the spread of sizes once
-    more, which is why this step needs float64.
+    Cholesky's method finds a triangular R with Rᵀ R = Yᵀ Y, and then Q = Y R⁻¹ has Qᵀ Q = I.
+    A GPU does that for the whole batch at once, where `qr` takes one matrix at a time. It needs
+    float64, since sizes that differ a thousandfold in Y differ a millionfold in Yᵀ Y.
     """
     wide = y.double()
     overlaps = wide.mT @ wide  # (..., k, k)
@@ -157,7 +151,7 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
 
 
 class _Gram(torch.autograd.Function):
-    """X Xᵀ. Autograd would treat X and Xᵀ as strangers and pay for two large products."""
+    """`x @ x.mT`, with a backward pass of one large product where autograd's has two."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -175,6 +169,20 @@ def _nonzero(divisor: Tensor) -> Tensor:
     return torch.where(divisor == 0, 1.0, divisor)
 
 
+def _check(x: Tensor, rank: int, sketch: Tensor | None, oversample: int, iterations: int,
+           signs: str) -> None:
+    if x.ndim < 2 or not 1 <= rank <= min(x.shape[-2:]):
+        raise ValueError(f"can't take {rank} singular vectors from shape {tuple(x.shape)}: "
+                         "the rank must lie between 1 and the matrix's shorter side.")
+    if signs not in SIGN_RULES:
+        raise ValueError(f"signs must be one of {', '.join(SIGN_RULES)}, not {signs!r}.")
+    if iterations < 0 or oversample < 0:
+        raise ValueError("iterations and oversample can't be negative.")
+    if sketch is not None and (sketch.shape[-2:-1] != x.shape[-2:-1] or sketch.shape[-1] < rank):
+        raise ValueError(f"the sketch needs {x.shape[-2]} rows and at least {rank} columns, "
+                         f"but its shape is {tuple(sketch.shape)}.")
+
+
 def _lesson() -> None:
     torch.manual_seed(0)
     # Fifty matrices the size of a ViT's tokens, built from a known SVD with σᵢ = 1 / i.
@@ -186,7 +194,7 @@ def _lesson() -> None:
         missed = torch.linalg.matrix_norm(x - u @ (u.mT @ x)) / torch.linalg.matrix_norm(x)
         return f"{missed.mean():8.4f}"
 
-    print("The share of X that 8 vectors miss, ‖X - U Uᵀ X‖ / ‖X‖. Lower is better.\n")
+    print("The share of X that 8 vectors miss, |X - U U^T X| / |X|. Lower is better.\n")
     print("power iterations  " + "".join(f"{i:8}" for i in range(4)))
     for extra in (0, 2, 8, 24):
         errors = (error(rsvd(x, 8, oversample=extra, iterations=i)[0]) for i in range(4))

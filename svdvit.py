@@ -2,13 +2,14 @@
 
 A Vision Transformer (ViT) cuts an image into N square patches and turns each into a token, a
 vector of C numbers. One learned token, [CLS], joins them. In each of 12 blocks every token
-gathers from the others (attention) and then digests what it got (an MLP). At the end a linear
-head reads the class from [CLS].
+gathers from the others (attention) and then digests what it got (an MLP). "Layer L" means the
+tokens after L blocks. At the end a linear head reads the class from [CLS] alone, so training
+teaches [CLS] to gather whatever describes the image.
 
 SVD-ViT (Murata and Hotta, arXiv 2602.02765) stops between two blocks and looks at the tokens as
 one matrix X, a row per token. Each leading left singular vector of X is a pattern over the image
-along which the tokens vary most, and the paper's hope is that these patterns pick out the object.
-Pooling the tokens under each pattern gives n [SPC] tokens, which take the place of [CLS].
+that accounts for much of X, and the paper's hope is that these patterns pick out the object. "The
+module" pools the tokens under each pattern into n [SPC] tokens, which take the place of [CLS].
 
 Read `Config`, then the plain ViT (`_Attention`, `_Block`), then the paper's three modules (`SPC`,
 `SSVA`, `IDRSVD`), then `SVDViT`, which joins them. `python svdvit.py` prints each stage's shape.
@@ -66,10 +67,6 @@ class Config:
     # Past the paper; docs/results.md measures both.
     squared: bool = False  # pool with the squares of the weights, which have no sign
     normalize: bool = False  # give the module the patch tokens alone, each after LayerNorm
-    center: bool = False  # subtract the mean token before the SVD
-    sigma: bool = False  # weight each summary by its singular value
-    drop: bool = False  # leave out tokens of over four times the median length
-    masked: bool = False  # with mean, pool under the foreground mask's rule
 
     def __post_init__(self) -> None:
         for name in ("image_size", "patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps",
@@ -117,8 +114,14 @@ def _require(condition: bool, problem: str) -> None:
 
 
 class _Attention(nn.Module):
-    """Each token asks a question (query), and averages the others' answers (values), weighted
-    by how well their labels (keys) match it. H heads do so side by side, in D dimensions each."""
+    """Linear maps give each token a query (what it seeks), a key (what it has) and a value (what
+    it hands over). Each token takes an average of all values, weighted by how well keys match:
+
+        scores = q @ k.mT / √D              # (T, T): every query against every key
+        gathered = scores.softmax(-1) @ v   # (T, D)
+
+    H heads do this side by side, each in its own D of the C dimensions.
+    """
 
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
@@ -128,14 +131,14 @@ class _Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self._split(x)
-        gathered = F.scaled_dot_product_attention(q, k, v)  # softmax(q kᵀ / √D) v: (B, H, T, D)
+        gathered = F.scaled_dot_product_attention(q, k, v)  # The two lines above: (B, H, T, D)
         return self.proj(gathered.transpose(1, 2).flatten(2))  # (B, T, C)
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:
-        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # 3 × (B, T, H, D)
         return tuple(part.transpose(1, 2) for part in parts)  # 3 × (B, H, T, D)
 
-    def weights(self, x: Tensor, n: int) -> Tensor:
+    def map(self, x: Tensor, n: int) -> Tensor:
         """Where the first n tokens look: the softmax that `forward` keeps to itself."""
         q, k, _ = self._split(x)
         return (q[:, :, :n] @ k.mT / q.shape[-1] ** 0.5).float().softmax(-1)  # (B, H, n, T)
@@ -201,56 +204,40 @@ class SPC(nn.Module):
         self.idrsvd = IDRSVD(config) if "idrsvd" in config.variant else None
         self.register_buffer("sketch", _fixed_noise(1 + config.patches, config.sketch_size))
 
+    def singular_vectors(self, x: Tensor) -> Tensor:
+        """Eq. 1, X ≈ U Σ Vᵀ, of which the paper uses U alone: (B, 1 + N, C) -> (B, 1 + N, n)."""
+        c = self.config
+        if self.idrsvd is not None:
+            sketch = self.idrsvd(x)
+        else:
+            # PAPER-SILENT: fresh at each pass in training, but fixed in evaluation, so that an
+            # image gets the same answer every time, whatever else is in its batch.
+            sketch = torch.randn_like(self.sketch) if self.training else self.sketch
+        x = x.detach() if c.stop_gradient else x
+        u, _, _ = rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)
+        return u.to(x.dtype)
+
+    def pooling(self, x: Tensor) -> Tensor:
+        """How much each token counts in each summary: (B, n, 1 + N). In plain SPC this is Uᵀ."""
+        if self.config.variant == "mean":
+            # PAPER-SILENT: equal weights, a control that tells "SVD helps" from "pooling helps".
+            return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])
+        pooling = self.singular_vectors(x).mT
+        if self.ssva is not None:
+            pooling = self.ssva(x, pooling)
+        return pooling**2 if self.config.squared else pooling
+
     def forward(self, x: Tensor) -> Tensor:
         patches = x[:, 1:]  # (B, N, C)
         with torch.autocast(x.device.type, enabled=False):  # The SVD needs float32; see rsvd.py.
             if self.config.normalize:  # A row of zeros stands in for [CLS].
                 x = F.pad(F.layer_norm(patches, x.shape[-1:]), (0, 0, 1, 0))
-            if self.config.drop:
-                lengths = x.norm(dim=-1, keepdim=True)
-                x = x * (lengths < 4 * lengths.median(1, keepdim=True).values)
             # Eq. 2, SPC = LN(Uᵀ X). A row of Uᵀ holds one weight per token, so a row of Uᵀ X is
             # a weighted sum of the tokens: one summary of the image per singular vector.
-            # With SSVA this is eq. 6. PAPER-SILENT: it gets the same LayerNorm, since its scale
-            # is otherwise arbitrary.
-            weights = self.weights(x)
-            if self.config.sigma:  # One token, since LayerNorm would undo a weight on each.
-                s = (self.singular_vectors(x).mT @ x).norm(dim=-1, keepdim=True)
-                weights = (s * weights).sum(1, keepdim=True).expand_as(weights)
-            summaries = self.norm(weights @ x)  # (B, n, C)
+            # With SSVA this is eq. 6, Z = U′ X. PAPER-SILENT: Z gets the same LayerNorm, since
+            # its scale is otherwise arbitrary.
+            summaries = self.norm(self.pooling(x) @ x)  # (B, n, C)
         return torch.cat([summaries, patches], dim=1)  # (B, n + N, C)
-
-    def weights(self, x: Tensor) -> Tensor:
-        """How much each token counts in each summary: (B, 1 + N, C) -> (B, n, 1 + N)."""
-        if self.config.masked:
-            y = F.normalize(x[:, 1:], dim=-1)
-            u, s, _ = rsvd(y - y.mean(1, keepdim=True), 4, sketch=self.sketch[1:])
-            axis = torch.linspace(-1, 1, int(self.config.patches**0.5), device=x.device)
-            prior = torch.exp(-2 * (axis[:, None] ** 2 + axis**2)).flatten()
-            score = (u @ (s**2 * (prior @ u))[..., None]).mT
-            score = score - score.amin(-1, keepdim=True)
-            inside = F.pad((score >= 2 / 3 * score.amax(-1, keepdim=True)).float(), (1, 0))
-            return inside / inside.sum(-1, keepdim=True)
-        if self.config.variant == "mean":
-            # PAPER-SILENT: equal weights, a control that tells "SVD helps" from "pooling helps".
-            return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])
-        weights = self.singular_vectors(x).mT
-        if self.ssva is not None:
-            weights = self.ssva(x, weights)
-        return weights**2 if self.config.squared else weights
-
-    def singular_vectors(self, x: Tensor) -> Tensor:
-        """Eq. 1, X ≈ U Σ Vᵀ, of which the paper uses U alone: (B, 1 + N, n)."""
-        c = self.config
-        if self.idrsvd is not None:
-            sketch = self.idrsvd(x)
-        else:
-            # PAPER-SILENT: fresh at each training step, but fixed in evaluation, so that an
-            # image gets the same answer every time, whatever else is in its batch.
-            sketch = torch.randn_like(self.sketch) if self.training else self.sketch
-        x = x - x.mean(1, keepdim=True) if c.center else x
-        x = x.detach() if c.stop_gradient else x
-        return rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)[0]
 
 
 class SSVA(nn.Module):
@@ -328,6 +315,8 @@ class SVDViT(nn.Module):
         self.spc = SPC(c) if c.has_module else None
 
     def forward(self, images: Tensor) -> Tensor:
+        """Embed, `blocks[:layer]`, the module, `blocks[layer:]`, average, head. It comes in two
+        halves so that training can start from cached tokens."""
         return self.finish(self.embed(images), start=0)
 
     def embed(self, images: Tensor) -> Tensor:
@@ -374,7 +363,7 @@ class SVDViT(nn.Module):
     @torch.no_grad()
     def inspect_all(self, images: Tensor) -> Iterator[Inspection]:
         """`inspect` for layers 0, 1, ..., depth, in one pass. Every variant gets the same plain
-        SVD here, so that models can be compared; `spc.weights` gives what a module pools with."""
+        SVD here, so that models can be compared; `spc.pooling` gives what a module pools with."""
         c = self.config
         x, attention = self.embed(images), None
         for layer in range(c.depth + 1):
@@ -383,7 +372,7 @@ class SVDViT(nn.Module):
             yield Inspection(x, u, s, attention)
             if layer < c.depth:
                 x, block = self._module_at(layer, x), self.blocks[layer]
-                attention = block.attn.weights(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
+                attention = block.attn.map(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
                 x = block(x)
 
 

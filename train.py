@@ -13,6 +13,7 @@ Read `train`, then `_Learner.step`. The rest prepares the data and keeps the run
 """
 
 import csv
+import glob
 import hashlib
 import io
 import json
@@ -21,10 +22,9 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
@@ -41,7 +41,7 @@ import settings
 from cache import frozen_tokens
 from settings import Settings
 from svdvit import CHECKPOINT_VERSION, SVDViT, load_checkpoint
-from weights_convert import load_pretrained
+from weights_convert import _check_source, load_pretrained
 
 _MAX_SKIPS = 20  # bad batches in a row; float16's loss scale may need about ten to settle
 
@@ -50,20 +50,20 @@ def train(s: Settings) -> dict[str, Any]:
     """Carry out a run, and return its final scores with its folder under "out"."""
     device = evaluate._pick_device(s.device)
     precision = evaluate._native_precision(device) if s.precision == "auto" else s.precision
-    out, model, saved = _open_run(s)
-    task = _load_task(s, saved)
-    model = (model or _new_model(s, len(task.train.classes))).to(device)
-    train_loader, scored_loader, forward = _inputs(s, task, model, precision)
-    learner = _Learner(s, model, forward, precision, len(train_loader))
-    if "optimizer" in saved:
-        learner.load_state_dict(saved.pop("optimizer"))
+    if s.weights == "in21k" or (s.weights != "none" and not s.resume):
+        _check_source(s, s.weights)  # A resumed run no longer needs its file.
+    task = _load_task(s)
+    out, model, saved = _open_run(s, task)
     history = saved.get("history", [])
 
-    with _running(s, out):
-        logits = None
-        steps = len(train_loader)
-        bar = tqdm(None, "training", s.epochs * steps, False, initial=len(history) * steps,
-                   disable=None, smoothing=0)
+    with _explain_stops(out):
+        train_loader, scored_loader, forward = _inputs(s, task, model.to(device), precision)
+        learner = _Learner(s, model, forward, precision, len(train_loader))
+        if "optimizer" in saved:
+            learner.load_state_dict(saved.pop("optimizer"))
+        logits, steps = None, len(train_loader)
+        bar = tqdm(desc="training", total=s.epochs * steps, initial=len(history) * steps,
+                   leave=False, disable=None, smoothing=0)
         for epoch in range(len(history), s.epochs):
             began, seed = time.monotonic(), s.seed * 1_000_003 + epoch
             torch.manual_seed(seed)  # for the sketches
@@ -124,7 +124,11 @@ class _Learner:
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "float16")
 
     def step(self, inputs: Tensor, labels: Tensor, step: int) -> float | None:
-        """Learn from one batch. Return its loss, or None if it had to be skipped."""
+        """Learn from one batch. Return its loss, or None if it had to be skipped.
+
+        At heart this is `loss.backward()` and `optimizer.step()`. The rest is micro-batches,
+        float16's loss scale, and a guard against NaN.
+        """
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * learning_rate(step, self.warmup, self.total)
 
@@ -139,7 +143,7 @@ class _Learner:
             self.scaler.scale(loss).backward()
             total += loss.detach()
 
-        # One NaN would spread to every weight. Checking is this loop's only wait for the GPU.
+        # One NaN would spread to every weight. Two numbers tell, at one wait for the GPU.
         self.scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         mean_loss, norm = torch.stack([total, torch.nn.utils.get_total_norm(gradients)]).tolist()
@@ -195,7 +199,7 @@ class _Task:
         return hashlib.sha256(json.dumps(listing).encode()).hexdigest()
 
 
-def _load_task(s: Settings, saved: dict[str, Any]) -> _Task:
+def _load_task(s: Settings) -> _Task:
     whole, test = data.load(s.dataset, s.data_dir)
     if len(whole.classes) < 2 or s.num_classes not in (0, len(whole.classes)):
         raise ValueError(f"expected {s.num_classes or 'at least 2'} classes, but {s.dataset} has "
@@ -209,9 +213,6 @@ def _load_task(s: Settings, saved: dict[str, Any]) -> _Task:
     # A run with validation images never looks at the test images, so tuning can't lean on them.
     task = _Task(whole, None if s.val_fraction else test, learn, held_out,
                  "val" if s.val_fraction else "test")
-    if saved and saved["fingerprint"] != task.fingerprint():
-        raise ValueError(f"the images in {s.dataset} are not those that this run began with. "
-                         "Restore them, or start a new run.")
     print(f"{s.dataset}: {len(whole.classes)} classes, {len(learn):,} training and "
           f"{len(task.scored):,} {task.part} images", file=sys.stderr)
     return task
@@ -222,6 +223,7 @@ def _inputs(s: Settings, task: _Task, model: SVDViT,
     """The two loaders, and the part of the model that turns what they hold into logits."""
     device = model.pos_embed.device
     workers, pin = evaluate._pick_workers(s.workers, device), device.type == "cuda"
+    batch_size = 4 if device.type == "cpu" else s.micro_batch  # for the frozen blocks
     cached = s.freeze > 0 and s.cache and not s.augment
     print(f"{s.variant} on {device} in {precision}", file=sys.stderr)
 
@@ -230,7 +232,7 @@ def _inputs(s: Settings, task: _Task, model: SVDViT,
         if not cached:
             return photos
         return frozen_tokens(model, photos, s.freeze, precision, Path(s.cache_dir).expanduser(),
-                             workers)
+                             batch_size, workers)
 
     train_set = dataset(task.train)
     scored = ((dataset(task.test), range(len(task.test))) if task.test
@@ -243,7 +245,7 @@ def _inputs(s: Settings, task: _Task, model: SVDViT,
 
 # ---- The run's folder ----
 
-# These say where and how fast a run goes, not what it computes, so they may change on resuming.
+# These say where and how fast a run goes, not what its recipe is, so they may change on resuming.
 _PORTABLE = ("data_dir", "cache", "cache_dir", "micro_batch", "device", "workers", "compile", "out",
              "save_every", "resume")
 
@@ -266,51 +268,65 @@ def _changes(before: dict[str, Any], s: Settings) -> str:
                      and not all(os.path.isabs(str(path)) for path in (value, before[name])))
 
 
-def _open_run(s: Settings) -> tuple[Path, SVDViT | None, dict[str, Any]]:
-    """The run's folder and, when resuming, the model and all else in its checkpoint."""
+def _claim_folder(s: Settings) -> Path:
+    """`--out`, or else the next free number under runs/; when resuming, the last one taken."""
     if s.out is not None:
         out = Path(s.out).expanduser()
+        out.mkdir(parents=True, exist_ok=True)
+        return out
+    layer = f"-{s.layer}" if s.has_module else ""
+    stem = f"{Path(s.dataset).resolve().name}-{s.variant}{layer}-run"
+    endings = (path.name.removeprefix(stem) for path in Path("runs").glob(glob.escape(stem) + "*"))
+    number = max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+    if s.resume and number:
+        return Path("runs", f"{stem}{number}")
+    while True:
+        number += 1
+        with suppress(FileExistsError):  # Another run may be starting at this very moment.
+            (out := Path("runs", f"{stem}{number}")).mkdir(parents=True)
+            return out
+
+
+def _open_run(s: Settings, task: _Task) -> tuple[Path, SVDViT, dict[str, Any]]:
+    """The run's folder, its model and, when resuming, all else in its checkpoint."""
+    out, saved = _claim_folder(s), dict[str, Any]()
+    if (out / "ckpt.pt").exists():
+        if not s.resume:
+            raise FileExistsError(f"{out} holds a run. Add --resume, or choose another --out.")
+        model, saved = load_checkpoint(out / "ckpt.pt")
+        if changes := _changes(saved["settings"], s):
+            raise ValueError(f"can't resume {out}: {changes}. Undo that, or choose another --out.")
+        if saved["fingerprint"] != task.fingerprint():
+            raise ValueError(f"the images in {s.dataset} are not those that {out} began with. "
+                             "Restore them, or start a new run.")
+    elif (out / "predictions.csv").exists():
+        raise FileExistsError(f"{out} holds a finished run's results. Choose another --out.")
     else:
-        name = f"{Path(s.dataset).resolve().name}-{s.variant}" + f"-{s.layer}" * s.has_module
-        free = next(n for n in count(1) if not Path("runs", f"{name}-run{n}").exists())
-        out = Path("runs", f"{name}-run{max(1, free - 1) if s.resume else free}")
-    if out.is_file():
-        raise FileExistsError(f"{out} is a file, and --out needs a folder.")
-    if not (out / "ckpt.pt").exists():
-        if (out / "predictions.csv").exists():
-            raise FileExistsError(f"{out} holds a finished run's results. Choose another --out.")
-        if s.weights not in ("in21k", "none") and not Path(s.weights).expanduser().is_file():
-            raise FileNotFoundError(f"there is no weights file {s.weights}.")
-        return out, None, {}
-    if not s.resume:
-        raise FileExistsError(f"{out} holds a run. Go on with --resume, or choose another --out.")
-    model, saved = load_checkpoint(out / "ckpt.pt")
-    if changes := _changes(saved["settings"], s):
-        raise ValueError(f"can't resume {out}: {changes}. Undo that, or choose another --out.")
+        model = _new_model(s, len(task.train.classes))
+    with _atomic(out / "config.yaml") as file:
+        yaml.safe_dump(_record(s), file, sort_keys=False, encoding="utf-8", allow_unicode=True)
     return out, model, saved
 
 
 @contextmanager
-def _running(s: Settings, out: Path) -> Iterator[None]:
-    """Make the run's folder, and say what is left in it if the run stops early."""
-    out.mkdir(parents=True, exist_ok=True)
-    with _atomic(out / "config.yaml") as file:
-        yaml.safe_dump(_record(s), file, sort_keys=False, encoding="utf-8", allow_unicode=True)
+def _explain_stops(out: Path) -> Iterator[None]:
+    """If the run stops early, say how to go on, or what is left."""
     try:
         yield
     except KeyboardInterrupt:
         flags = settings._flags({"config": out / "config.yaml", "out": out, "resume": True})
         raise KeyboardInterrupt(settings._command("train.py", *flags)) from None
     except FloatingPointError as error:
-        kept = f" {out / 'ckpt.pt'} holds the last good epoch." * (out / "ckpt.pt").exists()
-        raise FloatingPointError(f"{error}{kept}") from None
+        if not (out / "ckpt.pt").exists():
+            raise
+        raise FloatingPointError(f"{error} {out / 'ckpt.pt'} holds the last good epoch.") from None
 
 
 @contextmanager
 def _atomic(path: Path, shared: bool = False) -> Iterator[BinaryIO]:
     """Write beside `path` and then rename, so that a kill or a full disk leaves the old file.
     A path that is `shared` between processes gets a draft for each."""
-    draft = path.with_name(f"{path.name}{f'.{uuid4().hex}' * shared}.part")
+    draft = path.with_name(f"{path.name}.{uuid4().hex}.part" if shared else f"{path.name}.part")
     try:
         with open(draft, "wb") as file:
             yield file
@@ -319,7 +335,7 @@ def _atomic(path: Path, shared: bool = False) -> Iterator[BinaryIO]:
         os.replace(draft, path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError.
         raise OSError(f"can't write {path} ({error.__context__ or error}). "
-                      "Make room on the disk, then add --resume.") from error
+                      "Fix that, then add --resume.") from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -369,7 +385,7 @@ def _epoch_record(epoch: int, losses: list[float | None], scores: dict[str, Any]
 
 def _report(record: dict[str, Any], epochs: int, seconds: float) -> None:
     loss = "none" if record["loss"] is None else f"{record['loss']:.4f}"
-    skipped = f", {record['skipped']} batches skipped as not finite" * bool(record["skipped"])
+    skipped = f", {record['skipped']} batches skipped as not finite" if record["skipped"] else ""
     left = tqdm.format_interval(seconds * (epochs - record["epoch"]))
     tqdm.write(f"epoch {record['epoch']}/{epochs}: loss {loss}, {record['split']} top-1 "
                f"{record['top1']:.2f}%{skipped} ({seconds:.0f} s, {left} left)", file=sys.stderr)
@@ -384,11 +400,12 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit("error: the GPU ran out of memory. Lower --micro-batch, which leaves the batch "
                  "size as it is, and add --resume.")
     except KeyboardInterrupt as stop:
-        how = str(stop) or "the same command, with --resume"
+        how = str(stop) or "the same command again"
         print(f"\nStopped. To go on from the last whole epoch, run:\n{how}", file=sys.stderr)
         sys.exit(130)
-    # A leading "./" keeps a folder whose name starts with a dash from being read as a flag.
-    checkpoint = "./" * scores["out"].startswith("-") + os.path.join(scores["out"], "ckpt.pt")
+    checkpoint = os.path.join(scores["out"], "ckpt.pt")
+    if checkpoint.startswith("-"):  # It would be read as a flag.
+        checkpoint = os.path.join(".", checkpoint)
     split = ["--split", "val"] if scores["split"] == "val" else []
     print(evaluate._describe(scores))
     print(f"To evaluate it again:\n{settings._command('evaluate.py', checkpoint, *split)}")

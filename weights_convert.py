@@ -36,11 +36,22 @@ _SHA256 = "fd4e1169c7aa6c2dbfa8a6448be13b35abc0ee256190857c90009d12c094619b"
 
 def load_pretrained(config: Config, source: str | Path = "in21k") -> SVDViT:
     """A model whose backbone is pretrained, from `in21k` or a file. Its head and module are new."""
+    _check_source(config, source)
     state = convert(source)
     state["pos_embed"] = _resize_positions(state["pos_embed"], config)
     model = SVDViT(config)
     model.load_backbone(state)
     return model
+
+
+def _check_source(config: Config, source: str | Path) -> None:
+    """What can be known before anything is downloaded."""
+    if source != "in21k" and not Path(source).expanduser().is_file():
+        raise FileNotFoundError(f"there is no weights file {source}.")
+    for name in ("patch_size", "dim", "depth", "heads", "mlp_ratio"):
+        if source == "in21k" and getattr(config, name) != getattr(Config, name):
+            raise ValueError(f"the in21k weights have {name} {getattr(Config, name)}, not "
+                             f"{getattr(config, name)}. Use --weights none, or a file that fits.")
 
 
 # Ours, Hugging Face's and Google's name for each part. "#" is a block's number.
@@ -135,8 +146,7 @@ def _download() -> Path:
 
 def _read(path: Path) -> dict[str, Tensor]:
     """The tensors in a file, by name. None of the three readers can run code from it."""
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no weights file {path}.")
+    path.stat()  # A missing file is not a damaged one.
     try:
         if path.suffix.lower() == ".safetensors":
             return _read_safetensors(path)
@@ -147,7 +157,7 @@ def _read(path: Path) -> dict[str, Tensor]:
         return {name: tensor.detach() for name, tensor in loaded.items()}
     except Exception as error:  # What a broken file raises depends on where it broke.
         raise ValueError(f"{path} is damaged, or is not a plain state dict in a .safetensors, "
-                         ".npz, .pt or .bin file. Replace it.") from error
+                         ".npz, .pt or .bin file. A run's ckpt.pt is not one.") from error
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

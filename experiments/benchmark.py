@@ -151,7 +151,7 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
         )
     return report._table(
         [
-            f"U and UᵀX, forward and backward, {args.matrices}×{tokens}×768",
+            f"U and U^T X, forward and backward, {args.matrices}×{tokens}×768",
             "ms",
             "Speed-up",
             "Peak MB",

@@ -83,7 +83,7 @@ def _run(args: argparse.Namespace) -> None:
                 "Iterations",
                 "Energy, worst image",
                 "Median cosine of each vector",
-                "Largest error in UᵀU",
+                "Largest error in U^T U",
             ],
             rows,
         )

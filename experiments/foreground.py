@@ -327,6 +327,8 @@ def _run(args: argparse.Namespace) -> None:
         )
         recipe = saved.get("settings", {})
         key = repr([item for item in recipe.items() if item[0] not in ("seed", *train._PORTABLE)])
+        while key in groups and recipe.get("seed") in groups[key][1]:
+            key += "'"  # The same seed again, such as another epoch, is another model.
         name = _model_name(model.config) if saved else "pretrained"
         if any(name == taken for taken, _ in groups.values()):
             name += f" ({len(groups) + 1})"

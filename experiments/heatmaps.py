@@ -47,7 +47,10 @@ def _draw_row(
         grid = values[-c.patches :].view(math.isqrt(c.patches), -1)
         axis.set_title(title, fontsize=9)
         return axis.imshow(
-            (grid / grid.abs().max()).numpy(), extent=(0, photo.width, photo.height, 0), vmax=1, **colours
+            (grid / grid.abs().max()).numpy(),
+            extent=(0, photo.width, photo.height, 0),
+            vmax=1,
+            **colours,
         )
 
     axes[0].imshow(photo)

@@ -36,10 +36,6 @@ _MODULE = (
     "stop_gradient",
     "squared",
     "normalize",
-    "center",
-    "sigma",
-    "drop",
-    "masked",
 )
 
 

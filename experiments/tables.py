@@ -114,6 +114,19 @@ def _share() -> tuple[int, int]:
     return task * number("WORLD_SIZE", 1) + number("RANK", 0), tasks * number("WORLD_SIZE", 1)
 
 
+def _check_data(run: _Run, root: Path) -> None:
+    """A finished run on a slice of a data set must not pass for a run on the whole."""
+    if (root / run.name / "predictions.csv").exists():
+        before = settings._read_yaml(root / run.name / "config.yaml")
+        now = train._record(Settings(**run.values))
+        for name in ("dataset", "data_dir"):
+            if before[name] != now[name]:
+                raise ValueError(
+                    f"{root / run.name} ran with {name} {before[name]}, not "
+                    f"{now[name]}. Undo that, or choose another --out."
+                )
+
+
 def _carry_out(run: _Run, root: Path) -> None:
     """In a process of its own, so that no crash of one run can stop the next."""
     folder, flags = root / run.name, run.flags(root)
@@ -180,6 +193,8 @@ def _main(argv: list[str] | None) -> None:
 
     index, processes = _share()
     mine = [] if args.report_only else runs[index::processes]
+    for run in mine:
+        _check_data(run, args.out)
     for number, run in enumerate(mine, 1):
         folder = args.out / run.name
         if not (folder / "predictions.csv").exists():

@@ -153,6 +153,14 @@ def test_a_class_may_be_called_train(tmp_path):
     assert data.load(".")[0].classes == ["bus", "train"]
 
 
+@pytest.mark.parametrize("names", [("train", "eval"), ("Training", "Test")])
+def test_splits_with_other_names_are_not_taken_for_classes(tmp_path, names):
+    for name in names:
+        make_photos(tmp_path / name)
+    with pytest.raises(ValueError, match="looks like a split"):
+        data.load(".")
+
+
 def test_hold_out_is_stratified_and_seeded():
     labels = [0] * 50 + [1] * 10 + [2] * 2 + [3]
     keep, held = data.hold_out(labels, 0.2, 0)

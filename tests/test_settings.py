@@ -86,6 +86,7 @@ def test_bad_yaml(text, cause):
         ("--epochs 0", "epochs"),
         ("--val-fraction 1", "val_fraction"),
         ("--heads 5", "5 heads"),
+        ("--heads 8", "in21k weights have heads 12"),
         ("--device tpu", "device"),
         ("--device cuda:99", "device"),
         ("--precision int8", "precision"),

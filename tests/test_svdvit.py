@@ -104,7 +104,7 @@ def test_spc_tokens_are_the_right_singular_vectors():
     model = small_model(sketch_size=17)
     x = model.inspect(IMAGES, 2).tokens
     right = torch.linalg.svd(x, full_matrices=False).Vh[:, :4]
-    assert F.cosine_similarity(model.spc.weights(x) @ x, right, dim=-1).abs().min() > 0.9999
+    assert F.cosine_similarity(model.spc.pooling(x) @ x, right, dim=-1).abs().min() > 0.9999
 
 
 def test_squared_weights_have_no_sign():
@@ -112,7 +112,7 @@ def test_squared_weights_have_no_sign():
     close(*logits)
     plain = small_model()
     x = plain.inspect(IMAGES, 2).tokens
-    close(small_model(squared=True).spc.weights(x), plain.spc.weights(x) ** 2)
+    close(small_model(squared=True).spc.pooling(x), plain.spc.pooling(x) ** 2)
 
 
 def test_normalized_mean_is_the_mean_of_normalized_patches():
@@ -145,8 +145,8 @@ def test_a_blank_image_is_harmless_even_when_all_tokens_are_alike(variant, layer
 
 def test_stop_gradient_makes_the_vectors_constants():
     x = torch.randn(2, 17, 24, requires_grad=True)
-    assert small_model().spc.weights(x).requires_grad
-    assert not small_model(stop_gradient=True).spc.weights(x).requires_grad
+    assert small_model().spc.pooling(x).requires_grad
+    assert not small_model(stop_gradient=True).spc.pooling(x).requires_grad
 
 
 @pytest.mark.parametrize("signs", ["solver", Config.signs])
@@ -179,6 +179,12 @@ def test_inspect_gives_the_leading_singular_values():
     assert seen.u.shape == (3, 20, 4)
     close(seen.s, torch.linalg.svdvals(seen.tokens)[:, :4], 1e-3)
     close(seen.attention.sum(1), torch.ones(3))
+
+
+def test_a_model_cast_to_16_bits_still_runs():
+    model = small_model(variant="spc+ssva+idrsvd", squared=True, rank=1)
+    expected = model(IMAGES)
+    close(model.bfloat16()(IMAGES.bfloat16()).float(), expected, 0.1)
 
 
 def test_the_wrong_image_size_is_named():

@@ -135,6 +135,7 @@ def test_failures_are_shown_and_finished_runs_skipped(photos, started):
     assert len(started) == 8
     fails(tables.main, "grid.yaml", "--lr", 0.01)  # Other settings are other runs.
     assert len(started) == 11
+    assert "ran with data_dir" in fails(tables.main, "grid.yaml", "--data-dir", "elsewhere")
 
 
 def test_a_broken_run_is_resumed(photos, started, monkeypatch, capsys):

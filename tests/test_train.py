@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -176,7 +177,7 @@ def test_tuning_never_touches_the_test_images(tmp_path):
         path.write_text("unreadable")
     assert run("set", "run", val_fraction=0.3)["count"] == 6
     s = Settings(dataset="set/train", val_fraction=0.3)
-    task = train._load_task(s, {})
+    task = train._load_task(s)
     assert sorted(task.learn + task.held_out["val"] + task.held_out["test"]) == list(range(21))
 
 
@@ -184,6 +185,15 @@ def test_names_stay_text_in_the_csv(tmp_path):
     run(make_photos(tmp_path / "set", ["=1+1", 'a, "b"']), "run")
     with open("run/predictions.csv", encoding="utf-8", newline="") as file:
         assert [row["label"] for row in csv.DictReader(file)] == ["'=1+1", 'a, "b"']
+
+
+def test_runs_that_start_together_get_folders_of_their_own():
+    s = Settings(dataset="a[1]")
+    with ThreadPoolExecutor(4) as pool:
+        folders = sorted(pool.map(train._claim_folder, [s] * 4))
+    assert len(set(folders)) == 4
+    folders[0].rmdir()
+    assert train._claim_folder(Settings(dataset="a[1]", resume=True)) == folders[-1]
 
 
 def test_a_run_is_never_overwritten(photos):
