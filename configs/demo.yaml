@@ -2,7 +2,7 @@
 dataset: shapes
 weights: none
 variant: spc
-layer: 3
+layer: 2
 image_size: 64
 patch_size: 8
 dim: 48
@@ -11,7 +11,7 @@ heads: 2
 mlp_ratio: 2
 augment: false
 crop: 1.0
-epochs: 6
+epochs: 12
 warmup_epochs: 1
 batch_size: 64
 micro_batch: 64

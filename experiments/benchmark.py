@@ -122,9 +122,9 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
 
 def _solvers(args: argparse.Namespace, device: torch.device) -> str:
     tokens = 1 + (args.image_size // 16) ** 2
-    # Row i has length about 1 / i, so the spectrum decays as that of real tokens does.
-    x = torch.randn(args.matrices, tokens, 768, device=device)
-    x = (x / torch.arange(1, tokens + 1, device=device)[:, None]).requires_grad_()
+    # Rows have lengths 1, 1/2, 1/3, ... in a random order, so the spectrum decays as real ones do.
+    places = 1 + torch.rand(args.matrices, tokens, 1, device=device).argsort(dim=1)
+    x = (torch.randn(args.matrices, tokens, 768, device=device) / places).requires_grad_()
     solvers: dict[str, Callable[[], Tensor]] = {
         "torch.svd_lowrank(q=16, niter=2)": lambda: torch.svd_lowrank(x, 16, 2)[0][..., :8],
         "rsvd": lambda: rsvd(x, 8)[0],

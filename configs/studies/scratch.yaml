@@ -1,5 +1,6 @@
-# The demo's small model from scratch, with SPC at every layer.
+# The demo's small model from scratch, for half as long, with SPC at every layer.
 config: configs/demo.yaml
+epochs: 6
 seeds: [0, 1, 2]
 runs:
   - {variant: cls}
