@@ -94,7 +94,9 @@ def _native_precision(device: torch.device) -> str:
     """The fastest precision that the hardware has. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    # Intel's CPUs have AVX-512's bfloat16 too, but are slower in it than in float32 without AMX.
+    cpu = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    native = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"])
     return "bfloat16" if native else "float32"
 
 

@@ -84,3 +84,18 @@ def test_missing_things_are_named(checkpoint):
 def test_a_precision_that_the_device_lacks_becomes_float32(capsys):
     assert evaluate._pick_precision({"precision": "float16"}, torch.device("cpu")) == "float32"
     assert "no native float16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, "bfloat16"),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, "bfloat16"),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, "float32"),
+        ({"cpu_name": "AMD Ryzen", "avx512_bf16": False, "amx_bf16": False}, "float32"),
+        ({"cpu_name": "Apple M1"}, "float32"),
+    ],
+)
+def test_a_cpu_uses_bfloat16_only_where_it_is_faster(monkeypatch, capabilities, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    assert evaluate._native_precision(torch.device("cpu")) == expected
