@@ -96,8 +96,8 @@ def _native_precision(device: torch.device) -> str:
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     # Intel's CPUs have AVX-512's bfloat16 too, but are slower in it than in float32 without AMX.
     cpu = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    native = cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "Intel" not in cpu["cpu_name"])
-    return "bfloat16" if native else "float32"
+    needed = "amx_bf16" if "Intel" in cpu.get("cpu_name", "") else "avx512_bf16"
+    return "bfloat16" if cpu.get(needed) else "float32"
 
 
 def _autocast(device: torch.device, precision: str) -> torch.autocast:
