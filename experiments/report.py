@@ -75,12 +75,17 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
     def value(cell: _Cell, name: str) -> Any:
         return cell.settings.get(name, getattr(Settings, name))
 
+    def uses(cell: _Cell, name: str) -> bool:
+        if name in _MODULE and name != "normalize":
+            return "spc" in cell.settings["variant"]
+        return name not in _MODULE or "layer" in cell.settings
+
     names = sorted({name for cell in cells for name in cell.settings} - set(_ALWAYS))
     for cell in cells:
         words = [cell.settings["variant"]]
         for name in names:
-            peers = [other for other in cells if name not in _MODULE or "layer" in other.settings]
-            if cell in peers and len({value(other, name) for other in peers}) > 1:
+            values = {value(other, name) for other in cells if uses(other, name)}
+            if (name in cell.settings or uses(cell, name)) and len(values) > 1:
                 if getattr(Settings, name) is False:
                     words += [name] * value(cell, name)
                 elif name != "freeze" or value(cell, name) != cell.settings.get("layer"):

@@ -28,6 +28,21 @@ def rows(records):
     return list(csv.DictReader(Path("r.csv").read_text("utf-8").splitlines()))
 
 
+def test_a_label_names_only_the_settings_that_its_variant_uses():
+    found = rows(
+        [
+            record("cls", 0, "10"),
+            record("mean", 0, "10"),
+            record("mean", 0, "10", normalize=True),
+            record("spc", 0, "10"),
+            record("spc", 0, "10", signs="solver"),
+        ]
+    )
+    assert [row["model"] for row in found] == [
+        "cls", "mean", "mean normalize", "spc signs=sum", "spc signs=solver"
+    ]
+
+
 def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
     found = rows(
         [
