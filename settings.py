@@ -153,11 +153,11 @@ def _read_yaml(name: str | Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_YAML_BYTES:
         raise ValueError(f"{name} is over {_MAX_YAML_BYTES:,} bytes, too large for settings.")
     try:
-        content = yaml.load(path.read_bytes(), _Loader) or {}
+        content = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise ValueError(f"{name} is not valid YAML: {reason}") from error
-    if not isinstance(content, dict):
+    if not isinstance(content, dict):  # An empty file too: it would start the 50-epoch default.
         raise ValueError(f"{name} must hold lines like `epochs: 10`.")
     return content
 

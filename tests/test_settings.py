@@ -57,6 +57,7 @@ def test_yaml_as_people_save_it(encoding, newline):
         ("batch_size: 1\nbatch-size: 2", "set again on line 2"),
         ("lr: [", "not valid YAML"),
         ("- lr", "must hold lines"),
+        ("", "must hold lines"),
         ("epochs:", "whole number"),
         pytest.param("#" * 1_000_001, "too large", id="huge"),
     ],
