@@ -32,6 +32,8 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 def test_rsvd_is_as_accurate_as_pytorchs():
     torch.manual_seed(0)
-    table = benchmark._solvers(Namespace(image_size=224, matrices=4, rounds=1), CPU)
+    table = benchmark._solvers(Namespace(image_size=224, matrices=128, rounds=1), CPU)
     theirs, ours = (float(line.split("|")[-2]) for line in table.splitlines()[2:])
-    assert ours <= max(theirs, 1e-6)
+    # Each solver draws its own sketches, so either may come out ahead. With one power iteration
+    # fewer, ours misses about 20 times more.
+    assert 0 < ours <= 3 * theirs
