@@ -46,21 +46,32 @@ class _Tokens(Dataset):
         return torch.from_numpy(np.array(tokens)), self.labels[key[0]]
 
 
-def frozen_tokens(model: SVDViT, photos: Photos, freeze: int, precision: str, folder: Path,
-                  batch_size: int = 4, workers: int = 0) -> Dataset:
+def frozen_tokens(
+    model: SVDViT,
+    photos: Photos,
+    freeze: int,
+    precision: str,
+    folder: Path,
+    batch_size: int = 4,
+    workers: int = 0,
+) -> Dataset:
     """A dataset like `photos` that holds their tokens after `freeze` blocks."""
     c, device = model.config, model.pos_embed.device
     shape = (model.cls_token.shape[1] + c.patches, c.dim)
-    layers = [_Tokens(folder / f"{key}.tokens", shape, photos.split.labels)
-              for key in _keys(model, photos, freeze, precision)]
+    layers = [
+        _Tokens(folder / f"{key}.tokens", shape, photos.split.labels)
+        for key in _keys(model, photos, freeze, precision)
+    ]
     wanted = layers[freeze]
     if wanted.is_whole():
         return wanted
 
     folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(folder).free < wanted.bytes:
-        raise OSError(f"the cached tokens need {wanted.bytes / 1e9:.1f} GB, more than is free in "
-                      f"{folder}. Make room, or use --cache-dir or --no-cache.")
+        raise OSError(
+            f"the cached tokens need {wanted.bytes / 1e9:.1f} GB, more than is free in "
+            f"{folder}. Make room, or use --cache-dir or --no-cache."
+        )
     print(f"Caching {wanted.bytes / 1e9:.2f} GB of tokens in {wanted.path}", file=sys.stderr)
     # A run that froze fewer blocks has done part of the work.
     start = max((i for i in range(1, freeze) if layers[i].is_whole()), default=0)
@@ -84,8 +95,17 @@ def frozen_tokens(model: SVDViT, photos: Photos, freeze: int, precision: str, fo
 def _keys(model: SVDViT, photos: Photos, freeze: int, precision: str) -> list[str]:
     """The hashes for 0, 1, ..., `freeze` frozen blocks. Each builds on the one before."""
     c, split = model.config, photos.split
-    recipe = (_FORMAT, photos.size, photos.crop, split.banner, precision, c.heads, c.norm_eps,
-              model.pos_embed.device.type, tuple(model.cls_token.shape))
+    recipe = (
+        _FORMAT,
+        photos.size,
+        photos.crop,
+        split.banner,
+        precision,
+        c.heads,
+        c.norm_eps,
+        model.pos_embed.device.type,
+        tuple(model.cls_token.shape),
+    )
     digest = hashlib.sha256(repr(recipe).encode())
     for i, source in enumerate(split.sources):  # The contents count, not the name or the date.
         content = source.read_bytes() if isinstance(source, Path) else split.picture(i).tobytes()

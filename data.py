@@ -57,16 +57,23 @@ class Split:
         return draw_shape(source)[0] if isinstance(source, int) else Image.fromarray(source)
 
     def subset(self, indices: Sequence[int]) -> "Split":
-        return Split([self.sources[i] for i in indices], [self.labels[i] for i in indices],
-                     self.classes, [self.names[i] for i in indices], self.banner)
+        return Split(
+            [self.sources[i] for i in indices],
+            [self.labels[i] for i in indices],
+            self.classes,
+            [self.names[i] for i in indices],
+            self.banner,
+        )
 
     def relabel(self, classes: list[str]) -> "Split":
         """Number the labels as in `classes`. Names are matched, since positions can differ."""
         number = {name: i for i, name in enumerate(classes)}
         for name, label in zip(self.names, self.labels, strict=True):
             if self.classes[label] not in number:
-                raise ValueError(f"{name} is of class {self.classes[label]!r}, which is not among "
-                                 "the training classes. Rename or remove its folder.")
+                raise ValueError(
+                    f"{name} is of class {self.classes[label]!r}, which is not among "
+                    "the training classes. Rename or remove its folder."
+                )
         return replace(self, labels=[number[self.classes[i]] for i in self.labels], classes=classes)
 
 
@@ -76,22 +83,33 @@ def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | No
         return _shapes(range(4000)), _shapes(range(4000, 5000))
     if dataset not in _OFFICIAL:
         return _folder(Path(dataset).expanduser())
-    reader = {"cub": _cub, "aircraft": _aircraft, "cars": _cars, "food101": _food101,
-              "cifar100": _cifar100}[dataset]
+    reader = {
+        "cub": _cub,
+        "aircraft": _aircraft,
+        "cars": _cars,
+        "food101": _food101,
+        "cifar100": _cifar100,
+    }[dataset]
     try:
         train, test = reader(Path(data_dir).expanduser())
     except (KeyError, IndexError, RuntimeError) as error:
-        raise ValueError(f"the {dataset} files in {data_dir} are incomplete or damaged "
-                         f"({error}). Remove them, and fetch them again.") from error
+        raise ValueError(
+            f"the {dataset} files in {data_dir} are incomplete or damaged "
+            f"({error}). Remove them, and fetch them again."
+        ) from error
     for source in train.sources + test.sources:
         if isinstance(source, Path) and not source.is_file():
-            raise FileNotFoundError(f"{source} is listed but missing, so {dataset} is incomplete. "
-                                    "Remove its folder, and fetch it again.")
+            raise FileNotFoundError(
+                f"{source} is listed but missing, so {dataset} is incomplete. "
+                "Remove its folder, and fetch it again."
+            )
     counts = (len(train.classes), len(train), len(test))
     if counts != _OFFICIAL[dataset]:
-        print("note: this is not the official {}: it has {} classes and {:,} + {:,} images in place"
-              " of {} and {:,} + {:,}.".format(dataset, *counts, *_OFFICIAL[dataset]),
-              file=sys.stderr)
+        print(
+            "note: this is not the official {}: it has {} classes and {:,} + {:,} images in place"
+            " of {} and {:,} + {:,}.".format(dataset, *counts, *_OFFICIAL[dataset]),
+            file=sys.stderr,
+        )
     return train, test.relabel(train.classes)
 
 
@@ -120,8 +138,10 @@ def read_image(path: str | Path) -> Image.Image:
         except Image.DecompressionBombError:
             raise too_large from None
         except (OSError, SyntaxError, ValueError) as error:
-            raise ValueError(f"{path} is empty, cut short or in a format that can't be read. "
-                             "Replace or remove it.") from error
+            raise ValueError(
+                f"{path} is empty, cut short or in a format that can't be read. "
+                "Replace or remove it."
+            ) from error
     if image.mode == "F":
         raise ValueError(f"{path} holds floating-point pixels of unknown range. Save it as a PNG.")
     if image.mode.startswith("I"):  # 16 bits: `convert` would clip all above 255 to white.
@@ -171,13 +191,23 @@ class Photos(Dataset):
 class Loader:
     """Batches of some of a dataset's items, read ahead by workers that live across epochs."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int], batch_size: int, workers: int = 0,
-                 pin: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        indices: Sequence[int],
+        batch_size: int,
+        workers: int = 0,
+        pin: bool = False,
+    ) -> None:
         self.indices = indices
         # The DataLoader walks this list, and `epoch` refills it in place.
         self._keys: list[tuple[int, int | None]] = []
         self._loader = DataLoader(
-            dataset, batch_size, sampler=self._keys, num_workers=workers, pin_memory=pin,
+            dataset,
+            batch_size,
+            sampler=self._keys,
+            num_workers=workers,
+            pin_memory=pin,
             persistent_workers=workers > 0,
             generator=torch.Generator(),  # Without its own, it would draw on the global one.
         )
@@ -201,8 +231,23 @@ class Loader:
 # ---- A folder of your own ----
 
 # HEIC is listed so that such photos get an error, where leaving them out would hide the loss.
-_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".webp", ".bmp", ".tif", ".tiff",
-             ".ppm", ".pgm", ".avif", ".heic", ".heif"}
+_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".gif",
+    ".webp",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".avif",
+    ".heic",
+    ".heif",
+}
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -228,16 +273,19 @@ def _text(name: str) -> str:
 
 def _folder(root: Path) -> tuple[Split, Split | None]:
     if not root.is_dir():
-        raise FileNotFoundError(f"the dataset {root} is neither a folder nor one of "
-                                f"{', '.join(_OFFICIAL)} or shapes.")
+        raise FileNotFoundError(
+            f"the dataset {root} is neither a folder nor one of {', '.join(_OFFICIAL)} or shapes."
+        )
     parts = {p.name.lower(): p for p in _entries(root) if p.is_dir() and list_images(p)}
     tests = [parts[name] for name in ("test", "val", "valid", "validation") if name in parts]
     # "train" beside "bus" and "car" is a class; beside "test", or alone, it is a split.
     if "train" not in parts or not (tests or len(parts) == 1):
         for name, path in parts.items():
             if name.startswith("train") and all(p.parent != path for p in list_images(path)):
-                raise ValueError(f"{path} looks like a split, not a class. Name the splits train "
-                                 f"and test, or give --dataset {path}.")
+                raise ValueError(
+                    f"{path} looks like a split, not a class. Name the splits train "
+                    f"and test, or give --dataset {path}."
+                )
         return _class_folders(root, root), None
     train = _class_folders(parts["train"], root)
     return train, _class_folders(tests[0], root).relabel(train.classes) if tests else None
@@ -260,12 +308,17 @@ def _files(pairs: list[tuple[Path, int]], classes: list[str], root: Path, banner
 # ---- The paper's five data sets ----
 
 _OFFICIAL = {  # classes, training images, test images
-    "cub": (200, 5994, 5794), "aircraft": (100, 6667, 3333), "cars": (196, 8144, 8041),
-    "food101": (101, 75750, 25250), "cifar100": (100, 50000, 10000),
+    "cub": (200, 5994, 5794),
+    "aircraft": (100, 6667, 3333),
+    "cars": (196, 8144, 8041),
+    "food101": (101, 75750, 25250),
+    "cifar100": (100, 50000, 10000),
 }
 _ARCHIVES = {  # the folder that each unpacks to: its address, and its md5 if one is published
-    "CUB_200_2011": ("https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
-                     "97eceeb196236b17998738112f37df78"),
+    "CUB_200_2011": (
+        "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
+        "97eceeb196236b17998738112f37df78",
+    ),
     "fgvc-aircraft-2013b": (datasets.FGVCAircraft._URL, None),
     "food-101": (datasets.Food101._URL, datasets.Food101._MD5),
     "cifar-100-python": (datasets.CIFAR100.url, datasets.CIFAR100.tgz_md5),
@@ -295,8 +348,10 @@ def _fetch(root: Path, name: str) -> Path:
         if not folder.is_dir():
             raise OSError(f"{archive.name} holds no {name}")
     except (OSError, EOFError, tarfile.TarError) as error:
-        raise OSError(f"can't fetch {name} ({error}). Download {url} and put it, or the folder "
-                      f"{name} from inside it, in {root}.") from error
+        raise OSError(
+            f"can't fetch {name} ({error}). Download {url} and put it, or the folder "
+            f"{name} from inside it, in {root}."
+        ) from error
     return folder
 
 
@@ -309,12 +364,20 @@ def _cub_table(folder: Path, name: str) -> dict[str, str]:
 
 def _cub(root: Path) -> list[Split]:
     folder = _fetch(root, "CUB_200_2011")
-    classes, files, labels, is_train = (_cub_table(folder, name) for name in (
-        "classes", "images", "image_class_labels", "train_test_split"))
+    classes, files, labels, is_train = (
+        _cub_table(folder, name)
+        for name in ("classes", "images", "image_class_labels", "train_test_split")
+    )
     number = {class_id: i for i, class_id in enumerate(classes)}
     images = folder / "images"
-    return [_files([(images / files[i], number[labels[i]]) for i in files if is_train[i] == flag],
-                   list(classes.values()), images) for flag in "10"]
+    return [
+        _files(
+            [(images / files[i], number[labels[i]]) for i in files if is_train[i] == flag],
+            list(classes.values()),
+            images,
+        )
+        for flag in "10"
+    ]
 
 
 def _listed(dataset: Any, root: Path, banner: int = 0) -> Split:
@@ -325,21 +388,26 @@ def _listed(dataset: Any, root: Path, banner: int = 0) -> Split:
 def _aircraft(root: Path) -> list[Split]:
     folder = _fetch(root, "fgvc-aircraft-2013b")
     # The bottom 20 pixels of each photo are a copyright notice.
-    return [_listed(datasets.FGVCAircraft(root, part, loader=Path), folder, banner=20)
-            for part in ("trainval", "test")]
+    return [
+        _listed(datasets.FGVCAircraft(root, part, loader=Path), folder, banner=20)
+        for part in ("trainval", "test")
+    ]
 
 
 def _food101(root: Path) -> list[Split]:
     folder = _fetch(root, "food-101")
-    return [_listed(datasets.Food101(root, part, loader=Path), folder)
-            for part in ("train", "test")]
+    return [
+        _listed(datasets.Food101(root, part, loader=Path), folder) for part in ("train", "test")
+    ]
 
 
 def _cifar100(root: Path) -> list[Split]:
     _fetch(root, "cifar-100-python")
     parts = {part: datasets.CIFAR100(root, train=part == "train") for part in ("train", "test")}
-    return [Split(list(d.data), d.targets, d.classes, [f"{part}/{i}" for i in range(len(d))])
-            for part, d in parts.items()]
+    return [
+        Split(list(d.data), d.targets, d.classes, [f"{part}/{i}" for i in range(len(d))])
+        for part, d in parts.items()
+    ]
 
 
 def _cars(root: Path) -> list[Split]:
@@ -351,11 +419,14 @@ def _cars(root: Path) -> list[Split]:
     if not all((folder / name).exists() for name in needed):
         raise FileNotFoundError(
             f"Stanford Cars has no official download. Put class folders in {root / 'car_data'}"
-            f"/train and /test, or put {', '.join(needed)} in {folder}.")
+            f"/train and /test, or put {', '.join(needed)} in {folder}."
+        )
     if find_spec("scipy") is None:
         raise OSError(f"the labels in {folder} are MATLAB files, which need: pip install scipy")
-    return [_listed(datasets.StanfordCars(root, part, loader=Path), folder)
-            for part in ("train", "test")]
+    return [
+        _listed(datasets.StanfordCars(root, part, loader=Path), folder)
+        for part in ("train", "test")
+    ]
 
 
 # ---- Shapes: a drawn data set, where the true foreground is known ----

@@ -29,15 +29,18 @@ from svdvit import SVDViT, load_checkpoint
 
 
 @torch.no_grad()
-def predict(forward: Callable[[Tensor], Tensor], loader: data.Loader, device: torch.device,
-            precision: str) -> Tensor:
+def predict(
+    forward: Callable[[Tensor], Tensor], loader: data.Loader, device: torch.device, precision: str
+) -> Tensor:
     """Logits (images, classes) in the loader's order. Put the model in eval mode first."""
     batches = tqdm(loader.epoch(), "evaluating", len(loader), leave=False, disable=None)
     with _autocast(device, precision):
         logits = torch.cat([forward(x.to(device, non_blocking=True)) for x, _ in batches])
     if not logits.isfinite().all():
-        raise FloatingPointError("the model's outputs are not finite. Try --precision float32, "
-                                 "or train with a lower --lr.")
+        raise FloatingPointError(
+            "the model's outputs are not finite. Try --precision float32, "
+            "or train with a lower --lr."
+        )
     return logits.float().cpu()
 
 
@@ -68,9 +71,11 @@ def _wilson(p: float, n: int) -> list[float]:
 def _describe(scores: dict[str, Any]) -> str:
     low, high = scores["top1_interval"]
     top5 = "" if scores["top5"] is None else f"top-5 {scores['top5']:.2f}%, "
-    return (f"top-1 {scores['top1']:.2f}% (95% interval {low:.2f} to {high:.2f}), {top5}"
-            f"mean per class {scores['mean_per_class']:.2f}%, "
-            f"on {scores['count']:,} {scores['split']} images")
+    return (
+        f"top-1 {scores['top1']:.2f}% (95% interval {low:.2f} to {high:.2f}), {top5}"
+        f"mean per class {scores['mean_per_class']:.2f}%, "
+        f"on {scores['count']:,} {scores['split']} images"
+    )
 
 
 # ---- Where, and how precisely, to compute ----
@@ -115,7 +120,8 @@ def _pick_workers(workers: int | None, device: torch.device) -> int:
 def _pick_precision(saved: dict[str, Any], device: torch.device) -> str:
     """The precision that a checkpoint was trained in, unless this device lacks it."""
     if saved["precision"] in ("float32", _native_precision(device)) or (
-            saved["precision"] == "float16" and device.type == "cuda"):
+        saved["precision"] == "float16" and device.type == "cuda"
+    ):
         return saved["precision"]
     print(f"note: {device} has no native {saved['precision']}; using float32.", file=sys.stderr)
     return "float32"
@@ -124,8 +130,9 @@ def _pick_precision(saved: dict[str, Any], device: torch.device) -> str:
 # ---- The command ----
 
 
-def _scored_split(saved: dict[str, Any], part: str, dataset: str | None,
-                  data_dir: str | None) -> data.Split:
+def _scored_split(
+    saved: dict[str, Any], part: str, dataset: str | None, data_dir: str | None
+) -> data.Split:
     """The images to score, labelled with the checkpoint's class numbers."""
     settings = saved["settings"]
     train, test = data.load(dataset or settings["dataset"], data_dir or settings["data_dir"])
@@ -137,11 +144,15 @@ def _scored_split(saved: dict[str, Any], part: str, dataset: str | None,
     if part == "test" and dataset and not any(name in where for name in held_out):
         return train.relabel(saved["classes"])  # A folder new to this model: all of it is test.
     if not held_out:
-        raise ValueError(f"this run held out no {part} images. " + (
-            "Leave out --split." if part == "val" else "Name a folder with --dataset."))
+        raise ValueError(
+            f"this run held out no {part} images. "
+            + ("Leave out --split." if part == "val" else "Name a folder with --dataset.")
+        )
     if missing := [name for name in held_out if name not in where]:
-        raise ValueError(f"{len(missing)} of this run's {part} images are not in the folder, such "
-                         f"as {missing[0]}. Restore them, or put the ones to score under test/.")
+        raise ValueError(
+            f"{len(missing)} of this run's {part} images are not in the folder, such "
+            f"as {missing[0]}. Restore them, or put the ones to score under test/."
+        )
     return train.subset([where[name] for name in held_out]).relabel(saved["classes"])
 
 
@@ -161,8 +172,10 @@ def _run(model: SVDViT, saved: dict[str, Any], args: argparse.Namespace) -> None
         scores = {**score(logits, split.labels), "split": args.split}
         print(json.dumps(scores) if args.json else _describe(scores))
         return
-    answers = [{"path": path, "label": saved["classes"][p.argmax()], "probability": p.max().item()}
-               for path, p in zip(args.images, logits.softmax(dim=1), strict=True)]
+    answers = [
+        {"path": path, "label": saved["classes"][p.argmax()], "probability": p.max().item()}
+        for path, p in zip(args.images, logits.softmax(dim=1), strict=True)
+    ]
     lines = (f"{a['path']}: {a['label']} ({a['probability']:.1%})" for a in answers)
     print(json.dumps(answers) if args.json else "\n".join(lines))
 
@@ -177,8 +190,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--split", choices=("test", "val"), default="test", help="what to score (default: test)")
     add("--json", action="store_true", help="print JSON (default: text)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    add("--precision", choices=("float32", "bfloat16", "float16"),
-        help="the precision of matrix products (default: the run's, if this device has it)")
+    add(
+        "--precision",
+        choices=("float32", "bfloat16", "float16"),
+        help="the precision of matrix products (default: the run's, if this device has it)",
+    )
     add("--micro-batch", type=int, default=16, help="images per forward pass (default: 16)")
     args = parser.parse_intermixed_args(argv)
     try:

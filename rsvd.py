@@ -169,18 +169,23 @@ def _nonzero(divisor: Tensor) -> Tensor:
     return torch.where(divisor == 0, 1.0, divisor)
 
 
-def _check(x: Tensor, rank: int, sketch: Tensor | None, oversample: int, iterations: int,
-           signs: str) -> None:
+def _check(
+    x: Tensor, rank: int, sketch: Tensor | None, oversample: int, iterations: int, signs: str
+) -> None:
     if x.ndim < 2 or not 1 <= rank <= min(x.shape[-2:]):
-        raise ValueError(f"can't take {rank} singular vectors from shape {tuple(x.shape)}: "
-                         "the rank must lie between 1 and the matrix's shorter side.")
+        raise ValueError(
+            f"can't take {rank} singular vectors from shape {tuple(x.shape)}: "
+            "the rank must lie between 1 and the matrix's shorter side."
+        )
     if signs not in SIGN_RULES:
         raise ValueError(f"signs must be one of {', '.join(SIGN_RULES)}, not {signs!r}.")
     if iterations < 0 or oversample < 0:
         raise ValueError("iterations and oversample can't be negative.")
     if sketch is not None and (sketch.shape[-2:-1] != x.shape[-2:-1] or sketch.shape[-1] < rank):
-        raise ValueError(f"the sketch needs {x.shape[-2]} rows and at least {rank} columns, "
-                         f"but its shape is {tuple(sketch.shape)}.")
+        raise ValueError(
+            f"the sketch needs {x.shape[-2]} rows and at least {rank} columns, "
+            f"but its shape is {tuple(sketch.shape)}."
+        )
 
 
 def _lesson() -> None:

@@ -27,8 +27,12 @@ from svdvit import VARIANTS, Config
 
 _MAX_YAML_BYTES = 1_000_000
 _COMMANDS: dict[str, str] = {}  # scripts that go by another name here
-_CHOICES = {"variant": VARIANTS, "signs": SIGN_RULES, "optimizer": ("adam", "sgd"),
-            "precision": ("auto", "float32", "bfloat16", "float16")}
+_CHOICES = {
+    "variant": VARIANTS,
+    "signs": SIGN_RULES,
+    "optimizer": ("adam", "sgd"),
+    "precision": ("auto", "float32", "bfloat16", "float16"),
+}
 
 
 @dataclass(kw_only=True)
@@ -86,8 +90,10 @@ class Settings(Config):
                 if (value := getattr(self, name)) is not None and not holds(value):
                     raise ValueError(f"{name} must be {rule}, not {value!r}.")
         if self.has_module and self.layer < self.freeze:
-            raise ValueError(f"layer {self.layer} puts the module inside the {self.freeze} frozen "
-                             f"blocks. Use --freeze {self.layer}, or --layer {self.freeze}.")
+            raise ValueError(
+                f"layer {self.layer} puts the module inside the {self.freeze} frozen "
+                f"blocks. Use --freeze {self.layer}, or --layer {self.freeze}."
+            )
 
     def model_config(self, num_classes: int) -> Config:
         values = {field.name: getattr(self, field.name) for field in fields(Config)}
@@ -115,9 +121,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(description="Train an SVD-ViT. Every flag is also a YAML key.",
-                     usage="%(prog)s [--config FILE] [flags]", allow_abbrev=False,
-                     argument_default=argparse.SUPPRESS)
+    parser = _Parser(
+        description="Train an SVD-ViT. Every flag is also a YAML key.",
+        usage="%(prog)s [--config FILE] [flags]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
     source = inspect.getsource(Config) + inspect.getsource(Settings)
     comments = dict(re.findall(r"^ +(\w+): .*  # (.*)$", source, re.MULTILINE))
@@ -178,8 +187,11 @@ def _convert(texts: dict[str, Any], where: str = "") -> dict[str, Any]:
                 values[name] = None
                 continue
             values[name] = booleans[text.lower()] if kind is bool else kind(text)
-            if not text or isinstance(raw, list | dict) or (
-                    kind is float and not math.isfinite(values[name])):
+            if (
+                not text
+                or isinstance(raw, list | dict)
+                or (kind is float and not math.isfinite(values[name]))
+            ):
                 raise ValueError
         except (ValueError, KeyError):
             wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -69,21 +69,38 @@ class Config:
     normalize: bool = False  # give the module the patch tokens alone, each after LayerNorm
 
     def __post_init__(self) -> None:
-        for name in ("image_size", "patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps",
-                     "rank", "ssva_tokens", "sketch_size", "idrsvd_dim"):
+        for name in (
+            "image_size",
+            "patch_size",
+            "dim",
+            "depth",
+            "heads",
+            "mlp_ratio",
+            "norm_eps",
+            "rank",
+            "ssva_tokens",
+            "sketch_size",
+            "idrsvd_dim",
+        ):
             _require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         for name in ("layer", "num_classes", "iterations"):
             _require(getattr(self, name) >= 0, f"{name} can't be negative")
         _require(self.variant in VARIANTS, f"variant {self.variant!r} is not one of {VARIANTS}")
         _require(self.signs in SIGN_RULES, f"signs {self.signs!r} is not one of {SIGN_RULES}")
-        _require(self.image_size % self.patch_size == 0,
-                 f"image_size {self.image_size} is not a multiple of patch_size {self.patch_size}")
+        _require(
+            self.image_size % self.patch_size == 0,
+            f"image_size {self.image_size} is not a multiple of patch_size {self.patch_size}",
+        )
         _require(self.dim % self.heads == 0, f"dim {self.dim} can't be split in {self.heads} heads")
-        _require(self.layer <= self.depth or (not self.has_module and self.layer == Config.layer),
-                 f"layer {self.layer} is past the last block: choose 0 to {self.depth}")
+        _require(
+            self.layer <= self.depth or (not self.has_module and self.layer == Config.layer),
+            f"layer {self.layer} is past the last block: choose 0 to {self.depth}",
+        )
         if "spc" in self.variant:
-            _require(self.rank <= min(1 + self.patches, self.dim),
-                     f"rank {self.rank} is too high for {1 + self.patches} tokens of {self.dim}")
+            _require(
+                self.rank <= min(1 + self.patches, self.dim),
+                f"rank {self.rank} is too high for {1 + self.patches} tokens of {self.dim}",
+            )
             _require(self.rank <= self.sketch_size, f"sketch_size must be at least {self.rank}")
         if "idrsvd" in self.variant:
             _require(not self.stop_gradient, "stop_gradient would keep ID-RSVD from learning")
@@ -351,8 +368,11 @@ class SVDViT(nn.Module):
         state = {**state, "cls_token": _class_tokens(state["cls_token"], self.config), **new}
         for name in sorted(own.keys() | state.keys()):
             found, wanted = (tuple(d[name].shape) if name in d else "absent" for d in (state, own))
-            _require(found == wanted, f"the weights don't fit this model: {name} is {found} "
-                     f"in them and {wanted} here. Check dim, depth, patch_size and mlp_ratio")
+            _require(
+                found == wanted,
+                f"the weights don't fit this model: {name} is {found} "
+                f"in them and {wanted} here. Check dim, depth, patch_size and mlp_ratio",
+            )
         self.load_state_dict(state)
 
     def inspect(self, images: Tensor, layer: int) -> Inspection:
@@ -395,11 +415,15 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
             saved = torch.load(file, map_location="cpu", weights_only=True)  # never runs code
         except Exception as error:  # What a broken file raises depends on where it broke.
             raise ValueError(f"{path} is damaged, or is not an SVD-ViT checkpoint.") from error
-    _require(isinstance(saved, dict) and saved.get("format") == "svdvit",
-             f"{path} is not an SVD-ViT checkpoint. Pretrained weights go to train.py --weights")
-    _require(saved.get("version") == CHECKPOINT_VERSION,
-             f"{path} has format version {saved.get('version')}, and this code reads up to "
-             f"{CHECKPOINT_VERSION}. Update to a newer SVD-ViT")
+    _require(
+        isinstance(saved, dict) and saved.get("format") == "svdvit",
+        f"{path} is not an SVD-ViT checkpoint. Pretrained weights go to train.py --weights",
+    )
+    _require(
+        saved.get("version") == CHECKPOINT_VERSION,
+        f"{path} has format version {saved.get('version')}, and this code reads up to "
+        f"{CHECKPOINT_VERSION}. Update to a newer SVD-ViT",
+    )
     try:
         with torch.device("meta"):  # Shapes only: the numbers come from the file.
             model = SVDViT(Config(**saved["config"]))
@@ -411,10 +435,16 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
 
 def _lesson() -> None:
     parser = argparse.ArgumentParser(description="Print the tokens' shape at each stage.")
-    parser.add_argument("--variant", default="spc", choices=VARIANTS,
-                        help="the model to trace (default: spc)")
-    parser.add_argument("--layer", default=11, type=int, choices=range(13),
-                        help="the module goes after this many blocks (default: 11)")
+    parser.add_argument(
+        "--variant", default="spc", choices=VARIANTS, help="the model to trace (default: spc)"
+    )
+    parser.add_argument(
+        "--layer",
+        default=11,
+        type=int,
+        choices=range(13),
+        help="the module goes after this many blocks (default: 11)",
+    )
     model = SVDViT(Config(**vars(parser.parse_args()))).eval()
 
     stages = {"patch_embed", "spc.idrsvd", "spc.ssva", "spc.norm", "spc", "norm", "head"}

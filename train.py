@@ -62,8 +62,14 @@ def train(s: Settings) -> dict[str, Any]:
         if "optimizer" in saved:
             learner.load_state_dict(saved.pop("optimizer"))
         logits, steps = None, len(train_loader)
-        bar = tqdm(desc="training", total=s.epochs * steps, initial=len(history) * steps,
-                   leave=False, disable=None, smoothing=0)
+        bar = tqdm(
+            desc="training",
+            total=s.epochs * steps,
+            initial=len(history) * steps,
+            leave=False,
+            disable=None,
+            smoothing=0,
+        )
         for epoch in range(len(history), s.epochs):
             began, seed = time.monotonic(), s.seed * 1_000_003 + epoch
             torch.manual_seed(seed)  # for the sketches
@@ -99,8 +105,14 @@ def learning_rate(step: int, warmup: float, total: int) -> float:
 class _Learner:
     """A model with its optimizer."""
 
-    def __init__(self, s: Settings, model: SVDViT, forward: Callable[[Tensor], Tensor],
-                 precision: str, steps_per_epoch: int) -> None:
+    def __init__(
+        self,
+        s: Settings,
+        model: SVDViT,
+        forward: Callable[[Tensor], Tensor],
+        precision: str,
+        steps_per_epoch: int,
+    ) -> None:
         self.model, self.forward, self.precision = model, forward, precision
         self.device, self.micro_batch = model.pos_embed.device, s.micro_batch
         # A run no longer than its warm-up would never decay, so it warms up for a tenth instead.
@@ -109,17 +121,28 @@ class _Learner:
         self.skips = 0
 
         if s.freeze:
-            for frozen in (model.cls_token, model.pos_embed, model.patch_embed,
-                           model.blocks[: s.freeze]):
+            for frozen in (
+                model.cls_token,
+                model.pos_embed,
+                model.patch_embed,
+                model.blocks[: s.freeze],
+            ):
                 frozen.requires_grad_(False)
-        body = [p for name, p in model.named_parameters()
-                if p.requires_grad and not name.startswith("head.")]
-        groups = [{"params": body, "peak": s.lr},
-                  {"params": list(model.head.parameters()), "peak": s.head_lr or s.lr}]
+        body = [
+            p
+            for name, p in model.named_parameters()
+            if p.requires_grad and not name.startswith("head.")
+        ]
+        groups = [
+            {"params": body, "peak": s.lr},
+            {"params": list(model.head.parameters()), "peak": s.head_lr or s.lr},
+        ]
         common: dict[str, Any] = {"lr": s.lr, "weight_decay": s.weight_decay, "fused": True}
-        self.optimizer = (torch.optim.SGD(groups, momentum=s.momentum, **common)
-                          if s.optimizer == "sgd"  # With no decay, AdamW is plain Adam.
-                          else torch.optim.AdamW(groups, betas=(s.momentum, 0.999), **common))
+        self.optimizer = (
+            torch.optim.SGD(groups, momentum=s.momentum, **common)
+            if s.optimizer == "sgd"  # With no decay, AdamW is plain Adam.
+            else torch.optim.AdamW(groups, betas=(s.momentum, 0.999), **common)
+        )
         # Small gradients vanish in float16, so the loss is scaled up and the gradients back down.
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=precision == "float16")
 
@@ -155,8 +178,10 @@ class _Learner:
 
         self.skips = 0 if good else self.skips + 1
         if self.skips >= min(_MAX_SKIPS, self.total):
-            raise FloatingPointError(f"{self.skips} batches in a row had a loss or gradient that "
-                                     "is not finite. Try a lower --lr, or --precision float32.")
+            raise FloatingPointError(
+                f"{self.skips} batches in a row had a loss or gradient that "
+                "is not finite. Try a lower --lr, or --precision float32."
+            )
         return mean_loss if good else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -202,8 +227,10 @@ class _Task:
 def _load_task(s: Settings) -> _Task:
     whole, test = data.load(s.dataset, s.data_dir)
     if len(whole.classes) < 2 or s.num_classes not in (0, len(whole.classes)):
-        raise ValueError(f"expected {s.num_classes or 'at least 2'} classes, but {s.dataset} has "
-                         f"{len(whole.classes)}: {', '.join(whole.classes[:5])}, ...")
+        raise ValueError(
+            f"expected {s.num_classes or 'at least 2'} classes, but {s.dataset} has "
+            f"{len(whole.classes)}: {', '.join(whole.classes[:5])}, ..."
+        )
     learn = list(range(len(whole)))
     held_out: dict[str, list[int]] = {"test": [], "val": []}
     for part, share in ("test", 0 if test else s.test_fraction), ("val", s.val_fraction):
@@ -211,15 +238,24 @@ def _load_task(s: Settings) -> _Task:
             keep, held = data.hold_out([whole.labels[i] for i in learn], share, s.split_seed)
             learn, held_out[part] = [learn[i] for i in keep], [learn[i] for i in held]
     # A run with validation images never looks at the test images, so tuning can't lean on them.
-    task = _Task(whole, None if s.val_fraction else test, learn, held_out,
-                 "val" if s.val_fraction else "test")
-    print(f"{s.dataset}: {len(whole.classes)} classes, {len(learn):,} training and "
-          f"{len(task.scored):,} {task.part} images", file=sys.stderr)
+    task = _Task(
+        whole,
+        None if s.val_fraction else test,
+        learn,
+        held_out,
+        "val" if s.val_fraction else "test",
+    )
+    print(
+        f"{s.dataset}: {len(whole.classes)} classes, {len(learn):,} training and "
+        f"{len(task.scored):,} {task.part} images",
+        file=sys.stderr,
+    )
     return task
 
 
-def _inputs(s: Settings, task: _Task, model: SVDViT,
-            precision: str) -> tuple[data.Loader, data.Loader, Callable[[Tensor], Tensor]]:
+def _inputs(
+    s: Settings, task: _Task, model: SVDViT, precision: str
+) -> tuple[data.Loader, data.Loader, Callable[[Tensor], Tensor]]:
     """The two loaders, and the part of the model that turns what they hold into logits."""
     device = model.pos_embed.device
     workers, pin = evaluate._pick_workers(s.workers, device), device.type == "cuda"
@@ -231,23 +267,39 @@ def _inputs(s: Settings, task: _Task, model: SVDViT,
         photos = data.Photos(split, s.image_size, s.crop, s.augment)
         if not cached:
             return photos
-        return frozen_tokens(model, photos, s.freeze, precision, Path(s.cache_dir).expanduser(),
-                             batch_size, workers)
+        return frozen_tokens(
+            model, photos, s.freeze, precision, Path(s.cache_dir).expanduser(), batch_size, workers
+        )
 
     train_set = dataset(task.train)
-    scored = ((dataset(task.test), range(len(task.test))) if task.test
-              else (train_set, task.held_out[task.part]))
+    scored = (
+        (dataset(task.test), range(len(task.test)))
+        if task.test
+        else (train_set, task.held_out[task.part])
+    )
     forward: Any = partial(model.finish, start=s.freeze) if cached else model
-    return (data.Loader(train_set, task.learn, s.batch_size, workers, pin),
-            data.Loader(scored[0], scored[1], s.micro_batch, workers, pin),
-            torch.compile(forward) if s.compile else forward)
+    return (
+        data.Loader(train_set, task.learn, s.batch_size, workers, pin),
+        data.Loader(scored[0], scored[1], s.micro_batch, workers, pin),
+        torch.compile(forward) if s.compile else forward,
+    )
 
 
 # ---- The run's folder ----
 
 # These say where and how fast a run goes, not what its recipe is, so they may change on resuming.
-_PORTABLE = ("data_dir", "cache", "cache_dir", "micro_batch", "device", "workers", "compile", "out",
-             "save_every", "resume")
+_PORTABLE = (
+    "data_dir",
+    "cache",
+    "cache_dir",
+    "micro_batch",
+    "device",
+    "workers",
+    "compile",
+    "out",
+    "save_every",
+    "resume",
+)
 
 
 def _record(s: Settings) -> dict[str, Any]:
@@ -263,9 +315,13 @@ def _record(s: Settings) -> dict[str, Any]:
 def _changes(before: dict[str, Any], s: Settings) -> str:
     """How `s` would compute something other than a saved run did; empty if it wouldn't."""
     now, before = _record(s), asdict(Settings()) | before
-    return ", ".join(f"{name} was {before[name]} and is now {value}" for name, value in now.items()
-                     if name not in _PORTABLE and value != before[name]
-                     and not all(os.path.isabs(str(path)) for path in (value, before[name])))
+    return ", ".join(
+        f"{name} was {before[name]} and is now {value}"
+        for name, value in now.items()
+        if name not in _PORTABLE
+        and value != before[name]
+        and not all(os.path.isabs(str(path)) for path in (value, before[name]))
+    )
 
 
 def _claim_folder(s: Settings) -> Path:
@@ -297,8 +353,10 @@ def _open_run(s: Settings, task: _Task) -> tuple[Path, SVDViT, dict[str, Any]]:
         if changes := _changes(saved["settings"], s):
             raise ValueError(f"can't resume {out}: {changes}. Undo that, or choose another --out.")
         if saved["fingerprint"] != task.fingerprint():
-            raise ValueError(f"the images in {s.dataset} are not those that {out} began with. "
-                             "Restore them, or start a new run.")
+            raise ValueError(
+                f"the images in {s.dataset} are not those that {out} began with. "
+                "Restore them, or start a new run."
+            )
     elif (out / "predictions.csv").exists():
         raise FileExistsError(f"{out} holds a finished run's results. Choose another --out.")
     else:
@@ -334,18 +392,24 @@ def _atomic(path: Path, shared: bool = False) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(draft, path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as RuntimeError.
-        raise OSError(f"can't write {path} ({error.__context__ or error}). "
-                      "Fix that, then add --resume.") from error
+        raise OSError(
+            f"can't write {path} ({error.__context__ or error}). Fix that, then add --resume."
+        ) from error
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _save(out: Path, s: Settings, task: _Task, learner: _Learner, history: list[Any]) -> None:
     checkpoint = {
-        "format": "svdvit", "version": CHECKPOINT_VERSION,
-        "config": asdict(learner.model.config), "model": learner.model.state_dict(),
-        "classes": task.train.classes, "precision": learner.precision,
-        "settings": _record(s), "history": history, "fingerprint": task.fingerprint(),
+        "format": "svdvit",
+        "version": CHECKPOINT_VERSION,
+        "config": asdict(learner.model.config),
+        "model": learner.model.state_dict(),
+        "classes": task.train.classes,
+        "precision": learner.precision,
+        "settings": _record(s),
+        "history": history,
+        "fingerprint": task.fingerprint(),
         "held_out": {part: task.train.subset(held).names for part, held in task.held_out.items()},
     }
     if len(history) < s.epochs:  # Adam's state is twice the model's size; a finished run drops it.
@@ -379,16 +443,23 @@ def _cell(text: str) -> str:
 
 def _epoch_record(epoch: int, losses: list[float | None], scores: dict[str, Any]) -> dict[str, Any]:
     good = [loss for loss in losses if loss is not None]
-    return {"epoch": epoch + 1, "loss": sum(good) / len(good) if good else None,
-            "skipped": len(losses) - len(good), **scores}
+    return {
+        "epoch": epoch + 1,
+        "loss": sum(good) / len(good) if good else None,
+        "skipped": len(losses) - len(good),
+        **scores,
+    }
 
 
 def _report(record: dict[str, Any], epochs: int, seconds: float) -> None:
     loss = "none" if record["loss"] is None else f"{record['loss']:.4f}"
     skipped = f", {record['skipped']} batches skipped as not finite" if record["skipped"] else ""
     left = tqdm.format_interval(seconds * (epochs - record["epoch"]))
-    tqdm.write(f"epoch {record['epoch']}/{epochs}: loss {loss}, {record['split']} top-1 "
-               f"{record['top1']:.2f}%{skipped} ({seconds:.0f} s, {left} left)", file=sys.stderr)
+    tqdm.write(
+        f"epoch {record['epoch']}/{epochs}: loss {loss}, {record['split']} top-1 "
+        f"{record['top1']:.2f}%{skipped} ({seconds:.0f} s, {left} left)",
+        file=sys.stderr,
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -397,8 +468,10 @@ def main(argv: list[str] | None = None) -> None:
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except torch.OutOfMemoryError:
-        sys.exit("error: the GPU ran out of memory. Lower --micro-batch, which leaves the batch "
-                 "size as it is, and add --resume.")
+        sys.exit(
+            "error: the GPU ran out of memory. Lower --micro-batch, which leaves the batch "
+            "size as it is, and add --resume."
+        )
     except KeyboardInterrupt as stop:
         how = str(stop) or "the same command again"
         print(f"\nStopped. To go on from the last whole epoch, run:\n{how}", file=sys.stderr)

@@ -50,8 +50,10 @@ def _check_source(config: Config, source: str | Path) -> None:
         raise FileNotFoundError(f"there is no weights file {source}.")
     for name in ("patch_size", "dim", "depth", "heads", "mlp_ratio"):
         if source == "in21k" and getattr(config, name) != getattr(Config, name):
-            raise ValueError(f"the in21k weights have {name} {getattr(Config, name)}, not "
-                             f"{getattr(config, name)}. Use --weights none, or a file that fits.")
+            raise ValueError(
+                f"the in21k weights have {name} {getattr(Config, name)}, not "
+                f"{getattr(config, name)}. Use --weights none, or a file that fits."
+            )
 
 
 # Ours, Hugging Face's and Google's name for each part. "#" is a block's number.
@@ -139,8 +141,10 @@ def _download() -> Path:
         try:  # The file gets its name only once it is whole and its checksum is right.
             torch.hub.download_url_to_file(_URL, str(path), hash_prefix=_SHA256)
         except (OSError, RuntimeError) as error:
-            raise OSError(f"can't download {_URL} ({error}). Try again, or fetch it another "
-                          f"way and save it as {path}.") from error
+            raise OSError(
+                f"can't download {_URL} ({error}). Try again, or fetch it another "
+                f"way and save it as {path}."
+            ) from error
     return path
 
 
@@ -156,8 +160,10 @@ def _read(path: Path) -> dict[str, Tensor]:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
         return {name: tensor.detach() for name, tensor in loaded.items()}
     except Exception as error:  # What a broken file raises depends on where it broke.
-        raise ValueError(f"{path} is damaged, or is not a plain state dict in a .safetensors, "
-                         ".npz, .pt or .bin file. A run's ckpt.pt is not one.") from error
+        raise ValueError(
+            f"{path} is damaged, or is not a plain state dict in a .safetensors, "
+            ".npz, .pt or .bin file. A run's ckpt.pt is not one."
+        ) from error
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -178,8 +184,13 @@ def _read_safetensors(path: Path) -> dict[str, Tensor]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Convert ViT weights to a plain state dict.")
-    parser.add_argument("source", nargs="?", default="in21k", help="in21k, or a .safetensors, "
-                        ".pt, .bin or .npz file from Hugging Face, timm or Google (default: in21k)")
+    parser.add_argument(
+        "source",
+        nargs="?",
+        default="in21k",
+        help="in21k, or a .safetensors, "
+        ".pt, .bin or .npz file from Hugging Face, timm or Google (default: in21k)",
+    )
     parser.add_argument("--out", type=Path, required=True, help="a new file to write (required)")
     args = parser.parse_args(argv)
     try:

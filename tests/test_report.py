@@ -39,7 +39,11 @@ def test_a_label_names_only_the_settings_that_its_variant_uses():
         ]
     )
     assert [row["model"] for row in found] == [
-        "cls", "mean", "mean normalize", "spc signs=sum", "spc signs=solver"
+        "cls",
+        "mean",
+        "mean normalize",
+        "spc signs=sum",
+        "spc signs=solver",
     ]
 
 
