@@ -1,28 +1,53 @@
-"""Halko's randomized SVD of a batch of matrices, fit for use inside a network.
+"""Halko's randomized SVD: first as published, then made fit for use inside a network.
 
-The SVD writes a matrix as X = U Σ Vᵀ: a sum of rank-1 pieces σᵢ uᵢ vᵢᵀ, largest first. Our X will
-describe one image, in 197 rows (about one per patch) of 768 numbers. SVD-ViT wants only its first
-8 pieces (eq. 1), and a full SVD would spend most of its time on the other 189.
+The SVD writes a matrix as X = U Σ Vᵀ: a sum of rank-1 pieces σᵢ uᵢ vᵢᵀ, largest first. The uᵢ
+(the columns of U) are orthonormal, and so are the vᵢ. Our X will describe one image, in T = 197
+rows of C = 768 numbers. SVD-ViT wants only its first n = 8 pieces, and a full SVD would spend
+most of its time on the other 189.
 
-The idea (Halko, Martinsson and Tropp, 2011) is that multiplying a vector by X Xᵀ stretches
-its component along uᵢ by σᵢ², so almost any vector comes out pointing along the leading uᵢ.
+The idea (Halko, Martinsson and Tropp, 2011) is that X stretches vᵢ into σᵢ uᵢ. A random vector
+holds a little of every vᵢ, so X times that vector points mostly along the uᵢ of large σᵢ. A few
+such products, k of them, span nearly the same space as the leading uᵢ. Inside that space the
+problem is small, and cheap to solve exactly.
 
-  1. Sketch.   Take k random vectors Ω, a few more than are wanted, and multiply them by X Xᵀ.
-  2. Iterate.  Multiply again a few times, making them orthonormal after each product.
-               They become a basis Q whose span nearly holds the leading uᵢ.
-  3. Solve.    Within that span the problem is k × k, and cheap to solve exactly.
+Read `halko`, which is the whole algorithm. `rsvd` is the same with six changes, numbered in the
+order that its code meets them. `python rsvd.py` shows both at work.
 
-Read `rsvd` first, then its helpers in order. `python rsvd.py` shows the algorithm at work.
 Equation numbers are those of the SVD-ViT paper, and PAPER-SILENT marks a choice it leaves open.
+In shapes, "..." is any number of batch axes, and `x.mT` transposes each matrix of a batch.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 SIGN_RULES = ("sum", "skew", "peak", "solver")
+
+
+def halko(
+    x: Tensor, rank: int, oversample: int = 8, iterations: int = 2
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return u (..., T, n), s (..., n) and v (..., C, n) of x (..., T, C), where n is `rank`."""
+    _check(x, rank, oversample, iterations)
+
+    # Algorithm 4.4, randomized subspace iteration: find a basis Q that nearly holds the leading uᵢ.
+    # Ω is called the sketch. Its spare columns make it unlikely to miss any of them by bad luck.
+    omega = torch.randn(x.shape[-1], rank + oversample, dtype=x.dtype, device=x.device)  # (C, k)
+    y = x @ omega  # (..., T, k)
+    q = torch.linalg.qr(y).Q  # orthonormal columns with the same span
+    # Each "power iteration" stretches uᵢ by a further σᵢ², so that the weak directions fade.
+    # Without the QR steps, every column would turn toward u₁, and rounding would erase the rest.
+    for _ in range(iterations):
+        q = torch.linalg.qr(x.mT @ q).Q  # (..., C, k)
+        q = torch.linalg.qr(x @ q).Q  # (..., T, k)
+
+    # Algorithm 5.1, direct SVD. X ≈ Q B, where B = Qᵀ X has only k rows.
+    # If B = W Σ Vᵀ, then X ≈ (Q W) Σ Vᵀ, and so U = Q W.
+    b = q.mT @ x  # (..., k, C)
+    w, s, v_t = torch.linalg.svd(b, full_matrices=False)
+    u = q @ w
+    return u[..., :rank], s[..., :rank], v_t.mT[..., :rank]
 
 
 def rsvd(
@@ -34,106 +59,113 @@ def rsvd(
     iterations: int = 2,
     signs: str = "sum",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return u (..., M, rank), s (..., rank) and v (..., N, rank) of x (..., M, N).
+    """`halko` for a network, which needs speed, finite gradients and signs that stay put.
 
-    `sketch` is Ω, (M, k) or (..., M, k). Without one, k = rank + oversample Gaussian columns
-    are drawn. Gradients reach both x and the sketch. The result is float32, or float64 if x is.
-    Working with X Xᵀ has a price: a piece with σᵢ below about σ₁ / 1000 is lost in rounding.
-    If the rows of x are centred, every u sums to zero, so use the `skew` or `peak` sign rule.
+    `sketch` is Ω, (T, k) or (..., T, k); gradients reach both it and x. The result is float32, or
+    float64 if x is. Changes 3 to 5 work with σᵢ², so a piece with σᵢ below about σ₁ / 1000 can be
+    lost, even in float64. If you need such pieces, use `halko`.
     """
-    _check(x, rank, sketch, oversample, iterations, signs)
+    _check(x, rank, oversample, iterations, sketch, signs)
+
+    # Change 1: Ω has a row per token, so Y = X (Xᵀ Ω). The paper's learned sketch (eq. 7) has that
+    # shape, and would not fit `halko`. The extra product is worth half a power iteration.
     if sketch is None:
-        sketch = torch.randn(x.shape[-2], rank + oversample, device=x.device)
-    if x.device.type == "mps":  # Apple's GPU has no float64, so it borrows the CPU.
+        sketch = torch.randn(x.shape[-2], rank + oversample, device=x.device)  # (T, k)
+    if x.device.type == "mps":  # Apple's GPU lacks the float64 of change 4, so it borrows the CPU.
         u, s, v = rsvd(x.cpu(), rank, sketch=sketch.cpu(), iterations=iterations, signs=signs)
         return u.to(x.device), s.to(x.device), v.to(x.device)
 
-    # In a ViT σ₁² can be 1,000 times σ₈², and half precision has three digits at best.
+    # Change 2: mind the numbers. A network often computes in 16 bits, which hold three digits at
+    # best, while in a ViT σ₁² can be 1,000 times σ₈². So we insist on 32. And squares overflow
+    # easily, so wherever X meets itself we divide by its largest entry, which turns no vector.
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(torch.promote_types(x.dtype, torch.float32))
-        stretch = _stretcher(x)  # q ↦ X Xᵀ q
+        scale = _largest_entry(x.detach())  # (..., 1, 1)
 
-        # 1. Sketch. Xᵀ Ω mixes the rows of X at random, and X carries the mixtures back.
-        # A matrix has only min(M, N) directions, so further columns would add nothing.
-        q = _orthonormalize(stretch(sketch[..., : min(x.shape[-2:])].to(x)))  # (..., M, k)
+        # Change 3: multiply by X Xᵀ in one go, with one QR where `halko` has two. In training,
+        # every product with X costs a gradient of X's size. With few rows, it is faster to form
+        # the "Gram matrix" X Xᵀ once, and pay for one.
+        use_gram = x.requires_grad and x.shape[-2] <= 256
+        gram = _Gram.apply(x, scale) if use_gram else None  # (..., T, T)
 
-        # 2. Iterate. Each round shrinks what is left of an unwanted uⱼ by (σⱼ / σᵢ)².
-        # Left alone, every column would turn toward u₁; orthonormalizing keeps them apart.
-        for _ in range(iterations):
-            q = _orthonormalize(stretch(q))
-        q = _orthonormalize(q)  # A second pass removes the first one's rounding error.
+        q = sketch[..., : min(x.shape[-2:])].to(x)  # X has no more directions than that.
+        for _ in range(1 + iterations):
+            y = _times_x_xt(q, x, scale, gram)
+            q = _cholesky_qr(y)  # Change 4: (..., T, k)
+        q = _cholesky_qr(q)  # A second pass removes the first one's rounding error.
 
-        # 3. Solve. Q nearly spans the leading uᵢ, so X ≈ Q B, where B = Qᵀ X has just k rows.
-        # If B = W Σ Vᵀ, then X ≈ (Q W) Σ Vᵀ, and so U = Q W. To find W, note that B Bᵀ = W Σ² Wᵀ:
-        # its columns are the eigenvectors of the small matrix B Bᵀ = Qᵀ X Xᵀ Q.
-        w = _Eigenvectors.apply((q.mT @ stretch(q)).double())  # (..., k, k)
-        u = _fix_signs(q @ w[..., :rank].to(q.dtype), signs)  # (..., M, rank)
+        # Change 5: no SVD of B. If B = W Σ Vᵀ, then B Bᵀ = W Σ² Wᵀ, so W holds the eigenvectors
+        # of a k × k matrix, and their gradient is simple enough to repair.
+        b_bt = q.mT @ _times_x_xt(q, x, scale, gram)  # B Bᵀ = Qᵀ X Xᵀ Q: (..., k, k)
+        _, w = _Eigen.apply(b_bt.double())
+        u = q @ w[..., :rank].to(q.dtype)  # (..., T, n)
+        u = _fix_signs(u, signs)  # Change 6
 
-        # Xᵀ uᵢ = σᵢ vᵢ: the length is the singular value, the direction is the right vector.
-        scaled_v = (u.mT @ x).mT  # (..., N, rank)
-        s = torch.linalg.vector_norm(scaled_v, dim=-2)
-        return u, s, scaled_v / _nonzero(s).unsqueeze(-2)
+        # Xᵀ uᵢ = σᵢ vᵢ: its length is the singular value, and its direction the right vector.
+        sigma_v = (u.mT @ x).mT / scale  # (..., C, n)
+        s = torch.linalg.vector_norm(sigma_v, dim=-2, keepdim=True)  # (..., 1, n)
+        return u, (s * scale).squeeze(-2), sigma_v / _nonzero(s)
 
 
-def _stretcher(x: Tensor) -> Callable[[Tensor], Tensor]:
-    """Return the map q ↦ x @ (x.mT @ q). All else here is for safety and speed.
+def _times_x_xt(q: Tensor, x: Tensor, scale: Tensor, gram: Tensor | None) -> Tensor:
+    """Change 3: X Xᵀ Q / scale, by either of two routes to the same result."""
+    if gram is not None:
+        return gram @ q
+    return x @ ((q.mT @ x).mT / scale)
 
-    It is scaled so that the σᵢ² sum to 1, which turns no vector, and lets the small constants
-    below suit an X of any size.
+
+def _cholesky_qr(y: Tensor) -> Tensor:
+    """Change 4: do the job of `torch.linalg.qr(y).Q` in another way.
+
+    On a GPU, `qr` takes a batch one matrix at a time. And if the columns of Y are dependent, as
+    for a blank image, its gradient is not finite. Cholesky's method has neither fault. It finds a
+    triangular R with Rᵀ R = Yᵀ Y, and then Q = Y R⁻¹ has Qᵀ Q = I.
     """
-    energy = _nonzero(torch.linalg.matrix_norm(x.detach(), keepdim=True) ** 2)
-    if x.shape[-2] > 256 or not x.requires_grad:
-        return lambda q: x @ ((q.mT @ x).mT / energy)
-    # The backward pass would build a gradient of X's size for every product with X.
-    # With few rows it is faster to form X Xᵀ once, and pay for a single one.
-    gram = _Gram.apply(x) / energy  # (..., M, M)
-    return lambda q: gram @ q
+    y64 = y.double()  # Sizes that differ a thousandfold in Y differ a millionfold in Yᵀ Y.
+    overlaps = y64.mT @ y64  # (..., k, k)
+    # Dependent columns would leave R with no inverse. With a tiny shift, they fade to zero instead.
+    total = overlaps.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
+    shift = 1e-14 * _nonzero(total) * torch.eye(y.shape[-1], device=y.device)
+    r, _ = torch.linalg.cholesky_ex(overlaps + shift, upper=True)
+    return torch.linalg.solve_triangular(r, y64, upper=True, left=False).to(y.dtype)
 
 
-def _orthonormalize(y: Tensor) -> Tensor:
-    """Do the job of `torch.linalg.qr(y).Q`: orthonormal columns with the span of y (..., M, k).
-
-    Cholesky's method finds a triangular R with Rᵀ R = Yᵀ Y, and then Q = Y R⁻¹ has Qᵀ Q = I.
-    A GPU does that for the whole batch at once, where `qr` takes one matrix at a time. It needs
-    float64, since sizes that differ a thousandfold in Y differ a millionfold in Yᵀ Y.
-    """
-    wide = y.double()
-    overlaps = wide.mT @ wide  # (..., k, k)
-    # Dependent columns would make R singular. With a tiny shift, the spare ones fade to zero.
-    shift = 1e-14 * _nonzero(overlaps.diagonal(dim1=-2, dim2=-1).sum(-1))[..., None, None]
-    identity = torch.eye(y.shape[-1], dtype=wide.dtype, device=y.device)
-    r, _ = torch.linalg.cholesky_ex(overlaps + shift * identity, upper=True)
-    return torch.linalg.solve_triangular(r, wide, upper=True, left=False).to(y.dtype)
-
-
-class _Eigenvectors(torch.autograd.Function):
-    """A symmetric matrix's eigenvectors, largest eigenvalue first, with a finite gradient.
+class _Eigen(torch.autograd.Function):
+    """Change 5: a symmetric matrix's eigenvalues λ and eigenvectors W, with a finite gradient.
 
     Nudge the matrix by dA, and wᵢ turns toward wⱼ by wⱼᵀ dA wᵢ / (λᵢ - λⱼ). When two eigenvalues
-    meet, any rotation of their vectors is as good as another, and that quotient is infinite.
-    So 1 / gap becomes gap / (gap² + width²): the same for a clear gap, and zero for none.
+    meet, any rotation of their vectors is as good as another, and that quotient is infinite: this
+    is why the gradient of `halko` can be NaN. A `Function` lets us write the backward pass
+    ourselves, and replace 1 / gap with gap / (gap² + width²): the same for a clear gap, and zero
+    for none.
     """
 
-    @staticmethod
-    def forward(ctx: Any, a: Tensor) -> Tensor:
-        # `eigh` raises on NaN. Q carries the NaN onward anyway, so the caller can skip the batch.
-        values, vectors = torch.linalg.eigh(a.nan_to_num(0.0, 0.0, 0.0))
-        values, vectors = values.flip(-1), vectors.flip(-1)
-        ctx.save_for_backward(values, vectors)
-        return vectors
+    generate_vmap_rule = True  # With `setup_context`, this lets torch.vmap and torch.func through.
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def forward(a: Tensor) -> tuple[Tensor, Tensor]:
+        # `eigh` raises on NaN. Q carries the NaN onward anyway, so the caller can skip the batch.
+        values, w = torch.linalg.eigh(a.nan_to_num(0.0, 0.0, 0.0))
+        return values.flip(-1), w.flip(-1)  # largest first
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*output)
+
+    @staticmethod
+    def backward(ctx: Any, grad_values: Tensor, grad_w: Tensor) -> Tensor:
         values, w = ctx.saved_tensors
-        gap = values[..., None, :] - values[..., :, None]  # (..., k, k)
-        width = 1e-5 * (values[..., None, :].abs() + values[..., :, None].abs()) + 1e-10
-        grad_a = w @ (gap / (gap**2 + width**2) * (w.mT @ grad)) @ w.mT
-        return (grad_a + grad_a.mT) / 2
+        row, column = values[..., None, :], values[..., :, None]
+        gap = row - column  # every λ minus every other: (..., k, k)
+        # A gap counts as none if it is tiny beside its two eigenvalues, or beside the sum of all.
+        width = 1e-5 * (row.abs() + column.abs()) + 1e-10 * _nonzero(row.sum(-1, keepdim=True))
+        turns = gap / (gap**2 + width**2) * (w.mT @ grad_w)
+        grad_a = w @ (turns + grad_values.diag_embed()) @ w.mT
+        return (grad_a + grad_a.mT) / 2  # A is symmetric, so its gradient is too.
 
 
 def _fix_signs(u: Tensor, rule: str) -> Tensor:
-    """Eq. 8: (-uᵢ, -vᵢ) is as valid as (uᵢ, vᵢ), so a solver returns either. Pick one.
+    """Change 6. Eq. 8: (-uᵢ, -vᵢ) is as valid as (uᵢ, vᵢ), so a solver returns either. Pick one.
 
     PAPER-SILENT: the paper takes the solver's signs, and suggests a rule as future work (§4.4).
     Without one, a network sees the same feature as v in one image and as -v in the next.
@@ -141,7 +173,7 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
     if rule == "solver":
         return u
     # Each rule is a number that changes sign with u. We keep the u that makes it positive.
-    if rule == "sum":  # v points toward the mean row of X. This did best on validation images.
+    if rule == "sum":  # v points toward the mean row of X. If that is zero, use another rule.
         score = u.sum(-2, keepdim=True)
     elif rule == "skew":  # The longer tail points up.
         score = (u**3).sum(-2, keepdim=True)
@@ -150,18 +182,32 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
     return torch.where(score < 0, -u, u)
 
 
+# ---- Shortcuts and checks. Nothing below changes the algorithm. ----
+
+
 class _Gram(torch.autograd.Function):
-    """`x @ x.mT`, with a backward pass of one large product where autograd's has two."""
+    """X Xᵀ / scale, with a backward pass of one large product where autograd's has two."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return x @ x.mT
+    def forward(x: Tensor, scale: Tensor) -> Tensor:
+        return (x / scale) @ x.mT
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        with torch.autocast(grad.device.type, enabled=False):
-            return (grad + grad.mT) @ ctx.saved_tensors[0]
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        x, scale = ctx.saved_tensors
+        with torch.autocast(x.device.type, enabled=False):
+            return ((grad + grad.mT) @ x).div_(scale), None
+
+
+def _largest_entry(x: Tensor) -> Tensor:
+    """`x.abs().max()` for each matrix, without the copy that `abs` makes."""
+    return _nonzero(torch.maximum(x.amax((-2, -1), True), -x.amin((-2, -1), True)))
 
 
 def _nonzero(divisor: Tensor) -> Tensor:
@@ -170,8 +216,15 @@ def _nonzero(divisor: Tensor) -> Tensor:
 
 
 def _check(
-    x: Tensor, rank: int, sketch: Tensor | None, oversample: int, iterations: int, signs: str
+    x: Tensor,
+    rank: int,
+    oversample: int,
+    iterations: int,
+    sketch: Tensor | None = None,
+    signs: str = "solver",
 ) -> None:
+    if x.is_complex() or (sketch is not None and sketch.is_complex()):
+        raise ValueError("complex matrices are not supported. Use torch.svd_lowrank.")
     if x.ndim < 2 or not 1 <= rank <= min(x.shape[-2:]):
         raise ValueError(
             f"can't take {rank} singular vectors from shape {tuple(x.shape)}: "
@@ -200,11 +253,12 @@ def _lesson() -> None:
         return f"{missed.mean():8.4f}"
 
     print("The share of X that 8 vectors miss, |X - U U^T X| / |X|. Lower is better.\n")
-    print("power iterations  " + "".join(f"{i:8}" for i in range(4)))
-    for extra in (0, 2, 8, 24):
-        errors = (error(rsvd(x, 8, oversample=extra, iterations=i)[0]) for i in range(4))
-        print(f"oversampling {extra:2}   " + "".join(errors))
-    print("the exact SVD     " + error(torch.linalg.svd(x, full_matrices=False).U[..., :8]))
+    print("power iterations      " + "".join(f"{i:8}" for i in range(4)))
+    for solver in (halko, rsvd):
+        for spare in (0, 8):
+            errors = [error(solver(x, 8, oversample=spare, iterations=i)[0]) for i in range(4)]
+            print(f"{solver.__name__:5} {spare} spare columns " + "".join(errors))
+    print("the exact SVD         " + error(left[..., :8]))
 
     print("\nOne matrix, two sketches: the cosine between each pair of vectors.\n")
     for rule in ("solver", "sum"):

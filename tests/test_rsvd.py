@@ -4,7 +4,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
-from rsvd import SIGN_RULES, _lesson, rsvd
+from rsvd import SIGN_RULES, _lesson, halko, rsvd
 from svdvit import Config
 from weights_convert import load_pretrained
 
@@ -16,9 +16,10 @@ def with_spectrum(values, rows, columns, batch=()):
     return left * values @ right.mT, left
 
 
-@pytest.mark.parametrize("needs_gradient", [False, True])  # X Xᵀ is formed only for a gradient.
+# rsvd forms X Xᵀ only for a gradient.
+@pytest.mark.parametrize("solver, needs_gradient", [(halko, False), (rsvd, False), (rsvd, True)])
 @pytest.mark.parametrize("seed", range(30))
-def test_random_shapes_and_spectra_match_their_known_svd(seed, needs_gradient):
+def test_random_shapes_and_spectra_match_their_known_svd(seed, solver, needs_gradient):
     torch.manual_seed(seed)
     rows, columns = (int(torch.randint(1, [8, 40, 400][seed % 3], ())) for _ in range(2))
     side = min(rows, columns)
@@ -28,7 +29,7 @@ def test_random_shapes_and_spectra_match_their_known_svd(seed, needs_gradient):
     values = values * 10.0 ** int(torch.randint(-6, 7, ()))
     x, left = with_spectrum(values, rows, columns, [(), (3,), (2, 2), (1,)][seed % 4])
 
-    u, s, v = (t.double() for t in rsvd(x.float().requires_grad_(needs_gradient), rank))
+    u, s, v = (t.double() for t in solver(x.float().requires_grad_(needs_gradient), rank))
 
     assert (u.shape, v.shape) == (left[..., :rank].shape, (*x.shape[:-2], columns, rank))
     assert torch.allclose(s, values[:rank].expand_as(s), rtol=5e-3, atol=0)
@@ -36,6 +37,88 @@ def test_random_shapes_and_spectra_match_their_known_svd(seed, needs_gradient):
     assert (u.mT @ u - torch.eye(rank)).abs().max() < 1e-4
     assert (v.mT @ v - torch.eye(rank)).abs().max() < 1e-2
     assert ((u * s[..., None, :] @ v.mT - u @ u.mT @ x) / values[0]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("iterations", [0, 1, 3])
+def test_halko_is_pytorchs_from_the_same_random_numbers(iterations):
+    x = torch.randn(2, 30, 20, dtype=torch.double)
+    torch.manual_seed(0)
+    theirs = [t[..., :4] for t in torch.svd_lowrank(x, 6, iterations)]
+    torch.manual_seed(0)
+    torch.testing.assert_close(list(halko(x, 4, 2, iterations)), theirs)
+
+
+@pytest.mark.parametrize("iterations", [0, 2])
+def test_rsvd_is_halko_started_from_x_transposed_omega(iterations, monkeypatch):
+    """On a flat spectrum, where both are far from the exact SVD, and so can't agree by luck."""
+    x, sketch = torch.randn(20, 30, dtype=torch.double), torch.randn(20, 6, dtype=torch.double)
+    u, s, v = rsvd(x, 4, sketch=sketch, iterations=iterations)
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: x.T @ sketch)
+    published_u, published_s, published_v = halko(x, 4, 2, iterations)
+    signs = (u * published_u).sum(0).sign()
+    torch.testing.assert_close((u, s, v), (published_u * signs, published_s, published_v * signs))
+    assert not torch.allclose(s, torch.linalg.svdvals(x)[:4], rtol=1e-4)
+
+
+@pytest.mark.parametrize("solver, needs_gradient", [(halko, False), (rsvd, False), (rsvd, True)])
+@pytest.mark.parametrize("scale", [1e-25, 1e20, -1e30])
+def test_any_scale_of_float32(scale, solver, needs_gradient):
+    torch.manual_seed(0)
+    values = 0.5 ** torch.arange(20.0)
+    x, left = with_spectrum(values, 20, 30)
+    u, s, v = solver((scale * x).float().requires_grad_(needs_gradient), 4)
+    torch.testing.assert_close(s / abs(scale), values[:4], rtol=1e-4, atol=0)
+    assert (u * left[:, :4]).sum(0).abs().min() > 0.9999
+    torch.testing.assert_close(v.mT @ v, torch.eye(4), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e20])
+def test_the_gradient_scales_inversely(scale):
+    torch.manual_seed(0)
+    x, sketch = with_spectrum(0.7 ** torch.arange(20.0), 20, 30)[0].float(), torch.randn(20, 8)
+    gradient = torch.func.grad(lambda m: rsvd(m, 4, sketch=sketch)[0].sum())
+    torch.testing.assert_close(gradient(scale * x) * scale, gradient(x), atol=1e-3, rtol=1e-2)
+
+
+def test_halko_keeps_the_small_pieces_that_rsvd_sends_to_it():
+    values = torch.logspace(0, -6, 8, dtype=torch.double)
+    x, left = with_spectrum(values, 40, 60)
+    u, s, _ = halko(x, 8)
+    torch.testing.assert_close(s, values, rtol=1e-8, atol=0)
+    assert (u * left).sum(0).abs().min() > 1 - 1e-8
+    assert "use `halko`" in rsvd.__doc__
+
+
+def test_second_derivatives_match_the_exact_svds():
+    torch.manual_seed(0)
+    x, weights = torch.randn(5, 7, dtype=torch.double), torch.randn(5, 2, dtype=torch.double)
+    ours, exact = (
+        torch.autograd.functional.hessian(lambda m, f=f: (f(m)[0][:, :2] ** 2 * weights).sum(), x)
+        for f in (lambda m: rsvd(m, 2), lambda m: torch.linalg.svd(m, full_matrices=False))
+    )
+    torch.testing.assert_close(ours, exact, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("solver", [halko, rsvd])
+def test_vmap_and_func_grad(solver):
+    torch.manual_seed(0)
+    x = torch.randn(3, 6, 9, dtype=torch.double, requires_grad=True)
+    exact = torch.linalg.svd(x, full_matrices=False).U[..., :2]
+    each = torch.vmap(torch.func.grad(lambda m: (solver(m, 2)[0] ** 4).sum()), randomness="same")
+    torch.testing.assert_close(
+        each(x), torch.autograd.grad((exact**4).sum(), x)[0], atol=1e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("solver", [halko, rsvd])
+def test_complex_input_is_refused(solver):
+    with pytest.raises(ValueError, match="complex"):
+        solver(torch.randn(5, 9, dtype=torch.cfloat), 2)
+
+
+def test_the_published_algorithm_has_no_gradient_on_a_blank_image():
+    x = torch.zeros(20, 30, requires_grad=True)
+    assert not torch.autograd.grad(halko(x, 4)[0].sum(), x)[0].isfinite().any()
 
 
 HARD = {
@@ -176,7 +259,7 @@ def real_tokens(real_data, real_weights):
 def test_the_lesson_shows_the_error_falling_to_the_exact_one(capsys):
     _lesson()
     lines = capsys.readouterr().out.splitlines()
-    errors = [[float(x) for x in line.split()[2:]] for line in lines if line.startswith("overs")]
+    errors = [[float(x) for x in line.split()[4:]] for line in lines if "spare" in line]
     exact = float(next(line for line in lines if line.startswith("the exact")).split()[-1])
     assert errors[0][0] > errors[0][-1] > errors[-1][-1] == pytest.approx(exact, abs=1e-4)
     solver, ruled = (line for line in lines if line.startswith("signs="))
