@@ -10,23 +10,24 @@ hash of everything that went into it: change any of that, and the old file is si
 
 import hashlib
 import math
-import os
 import shutil
-import sys
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
-from tqdm import tqdm
 
 from data import Loader, Photos
-from evaluate import _autocast
+from support.console import progress, say
+from support.files import atomic
+from support.hardware import autocast
+from support.survey import survey
 from svdvit import SVDViT
 
-_FORMAT = 1  # Raise this when a change to the code changes the tokens.
+_FORMAT = 2  # Raise this when a change to the code changes the tokens.
+_WAY_OUT = "Make room for the cache, or use --cache-dir or --no-cache."
 
 
 class _Tokens(Dataset):
@@ -54,13 +55,15 @@ def frozen_tokens(
     folder: Path,
     batch_size: int = 4,
     workers: int = 0,
+    hashes: dict[str, str] | None = None,
 ) -> Dataset:
-    """A dataset like `photos` that holds their tokens after `freeze` blocks."""
+    """A dataset like `photos` that holds their tokens after `freeze` blocks. `hashes` has each
+    photo's content hash by name, if that is known already."""
     c, device = model.config, model.pos_embed.device
     shape = (model.cls_token.shape[1] + c.patches, c.dim)
     layers = [
         _Tokens(folder / f"{key}.tokens", shape, photos.split.labels)
-        for key in _keys(model, photos, freeze, precision)
+        for key in _keys(model, photos, freeze, precision, hashes)
     ]
     wanted = layers[freeze]
     if wanted.is_whole():
@@ -70,29 +73,25 @@ def frozen_tokens(
     if shutil.disk_usage(folder).free < wanted.bytes:
         raise OSError(
             f"the cached tokens need {wanted.bytes / 1e9:.1f} GB, more than is free in "
-            f"{folder}. Make room, or use --cache-dir or --no-cache."
+            f"{folder}. {_WAY_OUT}"
         )
-    print(f"Caching {wanted.bytes / 1e9:.2f} GB of tokens in {wanted.path}", file=sys.stderr)
+    say(f"Caching {wanted.bytes / 1e9:.2f} GB of tokens in {wanted.path}")
     # A run that froze fewer blocks has done part of the work.
     start = max((i for i in range(1, freeze) if layers[i].is_whole()), default=0)
     loader = Loader(layers[start] if start else photos, range(len(photos)), batch_size, workers)
 
-    # The file gets its name only when it is whole, so neither a kill nor a second process hurts.
-    with tempfile.TemporaryDirectory(".part", dir=folder) as scratch:
-        draft = Path(scratch, "tokens")
-        with open(draft, "wb") as file, torch.no_grad(), _autocast(device, precision):
-            for x, _ in tqdm(loader.epoch(), "frozen blocks", len(loader), False, disable=None):
-                x = x.to(device) if start else model.embed(x.to(device))
-                for block in model.blocks[start:freeze]:
-                    x = block(x)
-                file.write(x.float().cpu().numpy().tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, wanted.path)
+    with atomic(wanted.path, _WAY_OUT) as file, torch.no_grad(), autocast(device, precision):
+        for x, _ in progress(loader.epoch(), "frozen blocks", len(loader)):
+            x = x.to(device) if start else model.embed(x.to(device))
+            for block in model.blocks[start:freeze]:
+                x = block(x)
+            file.write(x.float().cpu().numpy().tobytes())
     return wanted
 
 
-def _keys(model: SVDViT, photos: Photos, freeze: int, precision: str) -> list[str]:
+def _keys(
+    model: SVDViT, photos: Photos, freeze: int, precision: str, hashes: dict[str, str] | None
+) -> list[str]:
     """The hashes for 0, 1, ..., `freeze` frozen blocks. Each builds on the one before."""
     c, split = model.config, photos.split
     recipe = (
@@ -107,9 +106,11 @@ def _keys(model: SVDViT, photos: Photos, freeze: int, precision: str) -> list[st
         tuple(model.cls_token.shape),
     )
     digest = hashlib.sha256(repr(recipe).encode())
-    for i, source in enumerate(split.sources):  # The contents count, not the name or the date.
-        content = source.read_bytes() if isinstance(source, Path) else split.picture(i).tobytes()
-        digest.update(hashlib.sha256(content).digest())
+    # The contents count, not the name or the date. A caller's own names may even repeat.
+    if hashes is None:
+        split = replace(split, names=[str(i) for i in range(len(split))])
+        hashes = survey(split)
+    digest.update("".join(hashes[name] for name in split.names).encode())
 
     keys = []
     embedding = [model.cls_token, model.pos_embed, *model.patch_embed.parameters()]

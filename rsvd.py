@@ -1,9 +1,11 @@
 """Halko's randomized SVD: first as published, then made fit for use inside a network.
 
-The SVD writes a matrix as X = U Σ Vᵀ: a sum of rank-1 pieces σᵢ uᵢ vᵢᵀ, largest first. The uᵢ
-(the columns of U) are orthonormal, and so are the vᵢ. Our X will describe one image, in T = 197
-rows of C = 768 numbers. SVD-ViT wants only its first n = 8 pieces, and a full SVD would spend
-most of its time on the other 189.
+The SVD writes a matrix as X = U Σ Vᵀ: a sum of rank-1 pieces σᵢ uᵢ vᵢᵀ, largest first. The "left"
+singular vectors uᵢ (the columns of U) are orthonormal, and so are the "right" ones, vᵢ.
+
+Our X will describe one image, in T = 197 rows of C = 768 numbers. A row is called a token: there
+is one for each of 14 × 14 patches of the image, and one more. SVD-ViT wants only the first n = 8
+pieces, and a full SVD would spend most of its time on the other 189.
 
 The idea (Halko, Martinsson and Tropp, 2011) is that X stretches vᵢ into σᵢ uᵢ. A random vector
 holds a little of every vᵢ, so X times that vector points mostly along the uᵢ of large σᵢ. A few
@@ -32,7 +34,7 @@ def halko(
     _check(x, rank, oversample, iterations)
 
     # Algorithm 4.4, randomized subspace iteration: find a basis Q that nearly holds the leading uᵢ.
-    # Ω is called the sketch. Its spare columns make it unlikely to miss any of them by bad luck.
+    # The "sketch" Ω has k = n + oversample columns. With spare ones, bad luck rarely misses a uᵢ.
     omega = torch.randn(x.shape[-1], rank + oversample, dtype=x.dtype, device=x.device)  # (C, k)
     y = x @ omega  # (..., T, k)
     q = torch.linalg.qr(y).Q  # orthonormal columns with the same span
@@ -62,8 +64,8 @@ def rsvd(
     """`halko` for a network, which needs speed, finite gradients and signs that stay put.
 
     `sketch` is Ω, (T, k) or (..., T, k); gradients reach both it and x. The result is float32, or
-    float64 if x is. Changes 3 to 5 work with σᵢ², so a piece with σᵢ below about σ₁ / 1000 can be
-    lost, even in float64. If you need such pieces, use `halko`.
+    float64 if x is. A piece with σᵢ below about σ₁ / 1000 can be lost, even in float64: changes 3
+    and 4 each square it, and it sinks below change 4's shift. For such pieces, use `halko`.
     """
     _check(x, rank, oversample, iterations, sketch, signs)
 
@@ -75,16 +77,16 @@ def rsvd(
         u, s, v = rsvd(x.cpu(), rank, sketch=sketch.cpu(), iterations=iterations, signs=signs)
         return u.to(x.device), s.to(x.device), v.to(x.device)
 
-    # Change 2: mind the numbers. A network often computes in 16 bits, which hold three digits at
-    # best, while in a ViT σ₁² can be 1,000 times σ₈². So we insist on 32. And squares overflow
-    # easily, so wherever X meets itself we divide by its largest entry, which turns no vector.
+    # Change 2: mind the numbers. For speed, "autocast" runs a network's products in 16 bits. Those
+    # hold three digits at best, and σ₁² can be 1,000 times σ₈², so we switch it off. And X Xᵀ can
+    # overflow, so we divide it by X's largest entry, which changes no vector's direction.
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         scale = _largest_entry(x.detach())  # (..., 1, 1)
 
         # Change 3: multiply by X Xᵀ in one go, with one QR where `halko` has two. In training,
         # every product with X costs a gradient of X's size. With few rows, it is faster to form
-        # the "Gram matrix" X Xᵀ once, and pay for one.
+        # the "Gram matrix" X Xᵀ once, which costs a single such gradient.
         use_gram = x.requires_grad and x.shape[-2] <= 256
         gram = _Gram.apply(x, scale) if use_gram else None  # (..., T, T)
 
@@ -96,12 +98,12 @@ def rsvd(
 
         # Change 5: no SVD of B. If B = W Σ Vᵀ, then B Bᵀ = W Σ² Wᵀ, so W holds the eigenvectors
         # of a k × k matrix, and their gradient is simple enough to repair.
-        b_bt = q.mT @ _times_x_xt(q, x, scale, gram)  # B Bᵀ = Qᵀ X Xᵀ Q: (..., k, k)
+        b_bt = q.mT @ _times_x_xt(q, x, scale, gram)  # Qᵀ X Xᵀ Q / scale: (..., k, k)
         _, w = _Eigen.apply(b_bt.double())
         u = q @ w[..., :rank].to(q.dtype)  # (..., T, n)
         u = _fix_signs(u, signs)  # Change 6
 
-        # Xᵀ uᵢ = σᵢ vᵢ: its length is the singular value, and its direction the right vector.
+        # Xᵀ uᵢ = σᵢ vᵢ: its length is σᵢ, and its direction vᵢ. `scale` goes out and back in.
         sigma_v = (u.mT @ x).mT / scale  # (..., C, n)
         s = torch.linalg.vector_norm(sigma_v, dim=-2, keepdim=True)  # (..., 1, n)
         return u, (s * scale).squeeze(-2), sigma_v / _nonzero(s)
@@ -118,12 +120,12 @@ def _cholesky_qr(y: Tensor) -> Tensor:
     """Change 4: do the job of `torch.linalg.qr(y).Q` in another way.
 
     On a GPU, `qr` takes a batch one matrix at a time. And if the columns of Y are dependent, as
-    for a blank image, its gradient is not finite. Cholesky's method has neither fault. It finds a
-    triangular R with Rᵀ R = Yᵀ Y, and then Q = Y R⁻¹ has Qᵀ Q = I.
+    for a blank image, its gradient is not finite. With a tiny shift, Cholesky's method has
+    neither fault. It finds a triangular R with Rᵀ R = Yᵀ Y, and then Q = Y R⁻¹ has Qᵀ Q = I.
     """
     y64 = y.double()  # Sizes that differ a thousandfold in Y differ a millionfold in Yᵀ Y.
     overlaps = y64.mT @ y64  # (..., k, k)
-    # Dependent columns would leave R with no inverse. With a tiny shift, they fade to zero instead.
+    # Dependent columns would leave R with no inverse. With the shift, they fade to zero instead.
     total = overlaps.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
     shift = 1e-14 * _nonzero(total) * torch.eye(y.shape[-1], device=y.device)
     r, _ = torch.linalg.cholesky_ex(overlaps + shift, upper=True)
@@ -136,7 +138,7 @@ class _Eigen(torch.autograd.Function):
     Nudge the matrix by dA, and wᵢ turns toward wⱼ by wⱼᵀ dA wᵢ / (λᵢ - λⱼ). When two eigenvalues
     meet, any rotation of their vectors is as good as another, and that quotient is infinite: this
     is why the gradient of `halko` can be NaN. A `Function` lets us write the backward pass
-    ourselves, and replace 1 / gap with gap / (gap² + width²): the same for a clear gap, and zero
+    ourselves, and replace 1 / gap with gap / (gap² + soft²): the same for a clear gap, and zero
     for none.
     """
 
@@ -158,8 +160,9 @@ class _Eigen(torch.autograd.Function):
         row, column = values[..., None, :], values[..., :, None]
         gap = row - column  # every λ minus every other: (..., k, k)
         # A gap counts as none if it is tiny beside its two eigenvalues, or beside the sum of all.
-        width = 1e-5 * (row.abs() + column.abs()) + 1e-10 * _nonzero(row.sum(-1, keepdim=True))
-        turns = gap / (gap**2 + width**2) * (w.mT @ grad_w)
+        soft = 1e-5 * (row.abs() + column.abs()) + 1e-10 * _nonzero(row.sum(-1, keepdim=True))
+        # An entry of Wᵀ grad_w is how much the loss changes as one vector turns toward another.
+        turns = gap / (gap**2 + soft**2) * (w.mT @ grad_w)
         grad_a = w @ (turns + grad_values.diag_embed()) @ w.mT
         return (grad_a + grad_a.mT) / 2  # A is symmetric, so its gradient is too.
 
@@ -173,7 +176,9 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
     if rule == "solver":
         return u
     # Each rule is a number that changes sign with u. We keep the u that makes it positive.
-    if rule == "sum":  # v points toward the mean row of X. If that is zero, use another rule.
+    if rule == "sum":
+        # The sum of u is T (mean row of X)·v / σ, so v will point toward the mean row.
+        # For a centred X that is always zero: pass another rule.
         score = u.sum(-2, keepdim=True)
     elif rule == "skew":  # The longer tail points up.
         score = (u**3).sum(-2, keepdim=True)

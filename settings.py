@@ -2,37 +2,35 @@
 
 Each field of `Settings`, and of the model's `Config` that it extends, is both a flag
 (`--batch-size 32`) and a YAML key (`batch_size: 32`). A flag beats the file, which beats the
-default, and the defaults are the paper's recipe (§4.1). Both arrive as text and go through
-`_convert`, so they accept the same spellings. All checks run before any work starts.
+default, and the defaults are the paper's recipe (§4.1). All checks run before any work starts.
 """
 
-import argparse
-import difflib
-import inspect
-import math
-import os
-import re
-import shlex
-import shutil
-import subprocess
-import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NoReturn, get_args
-
-import yaml
+from typing import Any
 
 from rsvd import SIGN_RULES
+from support import options, run_folder, warm_start, weight_files
 from svdvit import VARIANTS, Config
+from weights_convert import shape_of
 
-_MAX_YAML_BYTES = 1_000_000
-_COMMANDS: dict[str, str] = {}  # scripts that go by another name here
-_CHOICES = {
-    "variant": VARIANTS,
+CHOICES = {
     "signs": SIGN_RULES,
     "optimizer": ("adam", "sgd"),
     "precision": ("auto", "float32", "bfloat16", "float16"),
 }
+# Past these a setting is surely a slip, and would fill the memory before it failed.
+_LIMITS = {
+    "image_size": 4096,
+    "patches": 16_384,
+    "depth": 256,
+    "iterations": 1000,
+    "sketch_size": 4096,
+    "ssva_tokens": 4096,
+    "idrsvd_dim": 16_384,
+    "workers": 256,
+}
+_MAX_PARAMETERS = 5e9
 
 
 @dataclass(kw_only=True)
@@ -49,7 +47,7 @@ class Settings(Config):
     augment: bool = True  # random crops and flips
     crop: float = 0.875  # the central crop's share of the shorter side, when not augmenting
 
-    weights: str = "in21k"  # in21k, none, or a file that weights_convert.py can read
+    weights: str = "in21k"  # in21k, augreg, dinov2-small, none, a file of weights or a ckpt.pt
     freeze: int = 0  # leave the embedding and this many blocks untrained; 0 trains everything
     cache: bool = True  # with freeze and no augmentation, keep the frozen blocks' output on disk
     cache_dir: str = "cache"  # where that output is kept
@@ -63,6 +61,8 @@ class Settings(Config):
     head_lr: float | None = None  # the head's peak learning rate; unset, it is lr
     momentum: float = 0.9  # SGD's momentum, or Adam's first beta
     weight_decay: float = 0.0  # decoupled for Adam, as in AdamW
+    label_smoothing: float = 0.0  # share of each label that is spread over all classes
+    eval_every: int = 1  # epochs between scorings; the last epoch is always scored
     seed: int = 0  # decides initial weights, order, augmentation and sketches
 
     device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
@@ -75,147 +75,59 @@ class Settings(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        rules = {
-            "above 0": (lambda x: x > 0, "epochs batch_size micro_batch lr head_lr save_every"),
-            "0 or more": (lambda x: x >= 0, "warmup_epochs weight_decay workers"),
-            "from 0 to 2^32": (lambda x: 0 <= x <= 2**32, "seed split_seed"),
-            "at least 0 and below 1": (lambda x: 0 <= x < 1, "val_fraction momentum"),
-            "above 0 and below 1": (lambda x: 0 < x < 1, "test_fraction"),
-            "above 0 and at most 1": (lambda x: 0 < x <= 1, "crop"),
-            f"from 0 to {self.depth}": (lambda x: 0 <= x <= self.depth, "freeze"),
-            **{f"one of {', '.join(c)}": (c.__contains__, name) for name, c in _CHOICES.items()},
-        }
-        for rule, (holds, names) in rules.items():
-            for name in names.split():
-                if (value := getattr(self, name)) is not None and not holds(value):
-                    raise ValueError(f"{name} must be {rule}, not {value!r}.")
-        if self.has_module and self.layer < self.freeze:
-            raise ValueError(
-                f"layer {self.layer} puts the module inside the {self.freeze} frozen "
-                f"blocks. Use --freeze {self.layer}, or --layer {self.freeze}."
-            )
+        _check(self)
 
     def model_config(self, num_classes: int) -> Config:
         values = {field.name: getattr(self, field.name) for field in fields(Config)}
         return Config(**{**values, "num_classes": num_classes})
 
 
-_TYPES: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
-
-
 def parse(argv: list[str] | None = None) -> Settings:
     """The settings that a command line asks for."""
-    return Settings(**_given(argv))
+    return complete(options.given(Settings, argv, {"variant": VARIANTS, **CHOICES}))
 
 
-def _given(argv: list[str] | None) -> dict[str, Any]:
-    """Only the values that a command line and its YAML file name."""
-    flags = vars(_parser().parse_args(argv))
-    path = flags.pop("config", None)
-    return (_convert(_read_yaml(path), f"{path}: ") if path else {}) | _convert(flags)
+def complete(values: dict[str, Any]) -> Settings:
+    """Settings with these values, where the weights decide the rest of the model's shape."""
+    values = warm_start.inherited(values) | values
+    source = values.get("weights", Settings.weights)
+    shape: dict[str, Any] = {}
+    if begun := run_folder.begun(vars(Settings()) | values):  # A resumed run keeps its shape.
+        saved = options.convert(Settings, options.read_yaml(begun / "config.yaml"))
+        shape = {name: saved[name] for name in weight_files.SHAPE}
+    elif source in weight_files.NAMED or (source != "none" and Path(source).expanduser().is_file()):
+        asked = {name: values[name] for name in weight_files.SHAPE if name in values}
+        shape = weight_files.agree(shape_of(source), asked, source)
+    return Settings(**shape | values)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}. See --help.")  # One line, in place of a page of usage.
+def _check(s: Settings) -> None:
+    def require(names: str, holds: Any, rule: str) -> None:
+        for name in names.split():
+            if (value := getattr(s, name)) is not None and not holds(value):
+                raise ValueError(f"{name} must be {rule}, not {value!r}.")
 
+    require("epochs batch_size micro_batch save_every eval_every", lambda x: x > 0, "above 0")
+    require("lr head_lr", lambda x: x > 0, "above 0")
+    require("warmup_epochs weight_decay workers", lambda x: x >= 0, "0 or more")
+    require("seed split_seed", lambda x: 0 <= x <= 2**32, "from 0 to 2^32")
+    require("val_fraction momentum label_smoothing", lambda x: 0 <= x < 1, "from 0 to below 1")
+    require("test_fraction", lambda x: 0 < x < 1, "above 0 and below 1")
+    require("crop", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require("freeze", lambda x: 0 <= x <= s.depth, f"from 0 to {s.depth}")
+    for name, choices in CHOICES.items():
+        require(name, choices.__contains__, f"one of {', '.join(choices)}")
+    for name, limit in _LIMITS.items():
+        require(name, lambda x, limit=limit: x <= limit, f"at most {limit:,}")
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        description="Train an SVD-ViT. Every flag is also a YAML key.",
-        usage="%(prog)s [--config FILE] [flags]",
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-    )
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
-    source = inspect.getsource(Config) + inspect.getsource(Settings)
-    comments = dict(re.findall(r"^ +(\w+): .*  # (.*)$", source, re.MULTILINE))
-    for name, kind in _TYPES.items():
-        default = getattr(Settings, name)
-        choices = f": {', '.join(_CHOICES[name])}" if name in _CHOICES else ""
-        text = f"{comments[name]}{choices} (default: {'unset' if default is None else default})"
-        how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"metavar": "X"}
-        parser.add_argument("--" + name.replace("_", "-"), help=text, **how)
-    return parser
-
-
-class _Loader(yaml.BaseLoader):
-    """Leaves every value as text, so that YAML can't make `1e-4` a string or a folder named `no`
-    a boolean. The field's type decides. A key given twice is ambiguous, and so an error."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        mapping = {}
-        for key_node, value_node in node.value:
-            key = str(self.construct_object(key_node, True)).replace("-", "_")
-            if key in mapping:
-                raise yaml.YAMLError(f"{key} is set again on line {key_node.start_mark.line + 1}")
-            mapping[key] = self.construct_object(value_node, True)
-        return mapping
-
-
-def _read_yaml(name: str | Path) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    if not path.exists():  # `configs/demo.yaml` works from any folder.
-        path = Path(__file__).parent / name
-    if not path.is_file():
-        raise FileNotFoundError(f"there is no settings file {name}.")
-    if path.stat().st_size > _MAX_YAML_BYTES:
-        raise ValueError(f"{name} is over {_MAX_YAML_BYTES:,} bytes, too large for settings.")
-    try:
-        content = yaml.load(path.read_bytes(), _Loader)
-    except yaml.YAMLError as error:
-        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise ValueError(f"{name} is not valid YAML: {reason}") from error
-    if not isinstance(content, dict):  # An empty file too: it would start the 50-epoch default.
-        raise ValueError(f"{name} must hold lines like `epochs: 10`.")
-    return content
-
-
-def _convert(texts: dict[str, Any], where: str = "") -> dict[str, Any]:
-    """Give each value its field's type."""
-    booleans = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-    values: dict[str, Any] = {}
-    for name, raw in texts.items():
-        if name not in _TYPES:
-            near = difflib.get_close_matches(name.lower(), _TYPES, 1)
-            hint = f"Did you mean {near[0]}?" if near else "See --help."
-            raise ValueError(f"{where}there is no setting {name!r}. {hint}")
-        kind, *optional = get_args(_TYPES[name]) or [_TYPES[name]]
-        text = str(raw)
-        try:
-            if optional and text.lower() in ("", "null", "~"):
-                values[name] = None
-                continue
-            values[name] = booleans[text.lower()] if kind is bool else kind(text)
-            if (
-                not text
-                or isinstance(raw, list | dict)
-                or (kind is float and not math.isfinite(values[name]))
-            ):
-                raise ValueError
-        except (ValueError, KeyError):
-            wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-            raise ValueError(f"{where}{name} must be {wanted[kind]}, not {raw!r}.") from None
-    return values
-
-
-def _flags(values: dict[str, Any]) -> list[str]:
-    """The flags that set these values."""
-    words = []
-    for name, value in values.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            text = str(value)
-            words += [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
-    return words
-
-
-def _command(script: str, *arguments: str) -> str:
-    """A line to paste into a shell, which runs one of our scripts."""
-    python = "python" if shutil.which("python") == sys.executable else sys.executable
-    path = Path(__file__).resolve().with_name(script)
-    start = [python, script if path.parent == Path.cwd() else str(path)]
-    words = [*([_COMMANDS[script]] if script in _COMMANDS else start), *arguments]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    parameters = s.depth * (4 + 2 * s.mlp_ratio) * s.dim**2 + 3 * s.patch_size**2 * s.dim
+    if parameters > _MAX_PARAMETERS:
+        raise ValueError(
+            f"this model would have {parameters:,} parameters, and the limit is "
+            f"{_MAX_PARAMETERS:,.0f}. Lower dim, depth, mlp_ratio or patch_size."
+        )
+    if s.has_module and s.layer < s.freeze:
+        raise ValueError(
+            f"layer {s.layer} puts the module inside the {s.freeze} frozen blocks. "
+            f"Use --freeze {s.layer}, or --layer {s.freeze}."
+        )

@@ -1,141 +1,57 @@
 """SVD-ViT: a Vision Transformer that summarizes an image by its singular vectors.
 
 A Vision Transformer (ViT) cuts an image into N square patches and turns each into a token, a
-vector of C numbers. One learned token, [CLS], joins them. In each of 12 blocks every token
-gathers from the others (attention) and then digests what it got (an MLP). "Layer L" means the
-tokens after L blocks. At the end a linear head reads the class from [CLS] alone, so training
-teaches [CLS] to gather whatever describes the image.
+vector of C numbers. One learned token, [CLS] for "class", joins them. In each of 12 blocks every
+token gathers from the others (attention) and then digests what it got (an MLP, two linear layers).
+"Layer 5" means the tokens after 5 blocks. At the end a linear classifier, "the head", reads the
+class from [CLS] alone, so training teaches [CLS] to gather whatever describes the image.
 
 SVD-ViT (Murata and Hotta, arXiv 2602.02765) stops between two blocks and looks at the tokens as
-one matrix X, a row per token. Each leading left singular vector of X is a pattern over the image
-that accounts for much of X, and the paper's hope is that these patterns pick out the object. "The
-module" pools the tokens under each pattern into n [SPC] tokens, which take the place of [CLS].
+one matrix X, a row per token. A left singular vector of X has one number per token, so it can be
+drawn over the image. The leading ones are the patterns that account for most of X, and the paper's
+hope is that they pick out the object. "The module" sums the tokens under each of n patterns, and
+the n sums, called [SPC] tokens, take the place of [CLS].
 
-Read `Config`, then the plain ViT (`_Attention`, `_Block`), then the paper's three modules (`SPC`,
-`SSVA`, `IDRSVD`), then `SVDViT`, which joins them. `python svdvit.py` prints each stage's shape.
+  1. The ViT's block.
+  2. The whole model.
+  3. The paper's modules. SPC is the one above. SSVA mixes its patterns; ID-RSVD steers its SVD.
+  4. The subspace, which the paper doesn't have: a "readout" of all the last tokens, for the head.
+  5. The model's input.
 
-In shapes, B is the batch, N the patches, T all tokens, C their width, H the heads and D = C / H.
-Equation numbers are the paper's, and PAPER-SILENT marks a choice that it leaves open.
+What follows those can be skipped. `python svdvit.py` prints the tokens' shape at each stage.
+
+In shapes, N counts the patches and T all tokens. C is their width. H counts the attention heads
+(no relation of the head), and D = C / H. Equation numbers are the paper's, and PAPER-SILENT marks
+a choice that it leaves open.
 """
 
 import argparse
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import ExifTags, Image
 from torch import Tensor, nn
 
 from rsvd import SIGN_RULES, rsvd
 
-# `cls` is the plain ViT and `cls8` has eight class tokens: the paper's baselines. `mean` is ours.
-VARIANTS = ("cls", "cls8", "mean", "spc", "spc+ssva", "spc+idrsvd", "spc+ssva+idrsvd")
-CHECKPOINT_VERSION = 1
+# ---- 1. The ViT's block. Its names are those of the library timm, so weights move both ways. ----
 
 
-@dataclass(kw_only=True)
-class Config:
-    """The model's shape: ViT-B/16 by default. Each comment is also that flag's `--help`."""
-
-    variant: str = "spc"  # which tokens the head reads, and how they are made
-    layer: int = 11  # the module goes after this many blocks; cls and cls8 have no module
-    num_classes: int = 1000  # outputs of the head; 0 leaves the head out
-
-    image_size: int = 224  # side of the input, in pixels
-    patch_size: int = 16  # side of a patch, in pixels
-    dim: int = 768  # C, the width of a token
-    depth: int = 12  # number of blocks
-    heads: int = 12  # attention heads in a block
-    mlp_ratio: int = 4  # the MLP's hidden width, as a multiple of dim
-    norm_eps: float = 1e-12  # LayerNorm's epsilon; timm's weights expect 1e-6
-
-    rank: int = 8  # n, the number of singular vectors
-    ssva_tokens: int = 4  # n', the number of tokens that SSVA mixes them into
-    # PAPER-SILENT: with no spare columns or no iterations, the last vectors are partly wrong.
-    sketch_size: int = 16  # k, the columns of the sketch
-    iterations: int = 2  # power iterations of the randomized SVD
-    idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
-    signs: str = "sum"  # how each singular vector's sign is chosen; the paper uses solver
-    # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
-    stop_gradient: bool = False  # treat the singular vectors as constants when training
-
-    # Past the paper; docs/results.md measures both.
-    squared: bool = False  # pool with the squares of the weights, which have no sign
-    normalize: bool = False  # give the module the patch tokens alone, each after LayerNorm
-
-    def __post_init__(self) -> None:
-        for name in (
-            "image_size",
-            "patch_size",
-            "dim",
-            "depth",
-            "heads",
-            "mlp_ratio",
-            "norm_eps",
-            "rank",
-            "ssva_tokens",
-            "sketch_size",
-            "idrsvd_dim",
-        ):
-            _require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
-        for name in ("layer", "num_classes", "iterations"):
-            _require(getattr(self, name) >= 0, f"{name} can't be negative")
-        _require(self.variant in VARIANTS, f"variant {self.variant!r} is not one of {VARIANTS}")
-        _require(self.signs in SIGN_RULES, f"signs {self.signs!r} is not one of {SIGN_RULES}")
-        _require(
-            self.image_size % self.patch_size == 0,
-            f"image_size {self.image_size} is not a multiple of patch_size {self.patch_size}",
-        )
-        _require(self.dim % self.heads == 0, f"dim {self.dim} can't be split in {self.heads} heads")
-        _require(
-            self.layer <= self.depth or (not self.has_module and self.layer == Config.layer),
-            f"layer {self.layer} is past the last block: choose 0 to {self.depth}",
-        )
-        if "spc" in self.variant:
-            _require(
-                self.rank <= min(1 + self.patches, self.dim),
-                f"rank {self.rank} is too high for {1 + self.patches} tokens of {self.dim}",
-            )
-            _require(self.rank <= self.sketch_size, f"sketch_size must be at least {self.rank}")
-        if "idrsvd" in self.variant:
-            _require(not self.stop_gradient, "stop_gradient would keep ID-RSVD from learning")
-            _require(self.sketch_size <= self.idrsvd_dim, "idrsvd_dim is less than sketch_size")
-
-    @property
-    def patches(self) -> int:
-        return (self.image_size // self.patch_size) ** 2
-
-    @property
-    def has_module(self) -> bool:
-        return self.variant not in ("cls", "cls8")
-
-    @property
-    def pooled(self) -> int:
-        """How many tokens the head averages."""
-        if "spc" in self.variant:
-            return self.ssva_tokens if "ssva" in self.variant else self.rank
-        return 8 if self.variant == "cls8" else 1
-
-
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem + ".")
-
-
-# ---- The plain ViT. Parameters carry timm's names, so weights move both ways. ----
-
-
-class _Attention(nn.Module):
+class Attention(nn.Module):
     """Linear maps give each token a query (what it seeks), a key (what it has) and a value (what
     it hands over). Each token takes an average of all values, weighted by how well keys match:
 
-        scores = q @ k.mT / √D              # (T, T): every query against every key
-        gathered = scores.softmax(-1) @ v   # (T, D)
+        scores = queries @ keys.mT / √D          # (T, T): every query against every key
+        gathered = scores.softmax(-1) @ values   # (T, D)
 
     H heads do this side by side, each in its own D of the C dimensions.
     """
@@ -143,134 +59,280 @@ class _Attention(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.qkv = nn.Linear(dim, 3 * dim)
-        self.proj = nn.Linear(dim, dim)
+        self.qkv = nn.Linear(dim, 3 * dim)  # the three maps, as one matrix
+        self.proj = nn.Linear(dim, dim)  # mixes the heads' results
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Tokens -> each head's queries, keys and values."""
+        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # 3 × (batch, T, H, D)
+        return tuple(part.transpose(1, 2) for part in parts)  # 3 × (batch, H, T, D)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self._split(x)
-        gathered = F.scaled_dot_product_attention(q, k, v)  # The two lines above: (B, H, T, D)
-        return self.proj(gathered.transpose(1, 2).flatten(2))  # (B, T, C)
-
-    def _split(self, x: Tensor) -> tuple[Tensor, ...]:
-        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # 3 × (B, T, H, D)
-        return tuple(part.transpose(1, 2) for part in parts)  # 3 × (B, H, T, D)
+        queries, keys, values = self.split(x)
+        gathered = F.scaled_dot_product_attention(queries, keys, values)  # the two lines above
+        return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T, C)
 
     def map(self, x: Tensor, n: int) -> Tensor:
-        """Where the first n tokens look: the softmax that `forward` keeps to itself."""
-        q, k, _ = self._split(x)
-        return (q[:, :, :n] @ k.mT / q.shape[-1] ** 0.5).float().softmax(-1)  # (B, H, n, T)
-
-    def first(self, front: Tensor, x: Tensor) -> Tensor:
-        """`forward(x)` for the n tokens in `front` alone. Skip this on a first reading.
-
-        With few queries, keys and values need never be formed. q·(Wₖ x) = (Wₖᵀ q)·x moves Wₖ onto
-        the queries, and Σ aₜ (Wᵥ xₜ) = Wᵥ Σ aₜ xₜ applies Wᵥ after the averaging. The keys' bias
-        adds the same amount to all of a query's scores, which softmax ignores.
-        """
-        w_q, w_k, w_v = self.qkv.weight.unflatten(0, (3, self.heads, -1))  # each (H, D, C)
-        b_q, _, b_v = self.qkv.bias.unflatten(0, (3, self.heads, -1))  # each (H, D)
-        q = torch.einsum("bnc,hdc->bnhd", front, w_q) + b_q
-        q = torch.einsum("bnhd,hdc->bnhc", q / q.shape[-1] ** 0.5, w_k)
-        x = x.to(q.dtype)
-        averaged = (q.flatten(1, 2) @ x.mT).softmax(-1) @ x  # (B, n H, C)
-        gathered = torch.einsum("bnhc,hdc->bnhd", averaged.view_as(q), w_v) + b_v
-        return self.proj(gathered.flatten(2))  # (B, n, C)
+        """Where the n tokens in front look: the softmax that `forward` keeps to itself."""
+        queries, keys, _ = self.split(x)
+        scores = queries[:, :, :n] @ keys.mT / keys.shape[-1] ** 0.5
+        return scores.float().softmax(-1)  # (batch, H, n, T)
 
 
-class _Block(nn.Module):
+class Block(nn.Module):
     """Attention moves information between tokens; the MLP works on each token alone.
 
-    Both read a normalized copy of the tokens and add their result to the original. So the tokens
-    themselves are never normalized, and a few grow to many times the usual length: the artifacts
-    that show up as the first singular vector of deep layers (§3.1).
+    Both read a normalized copy of the tokens (LayerNorm gives each a mean of 0 and a variance of
+    1, then a learned gain and bias) and add their result to the original. So the tokens themselves
+    are never normalized, and in some pretrained ViTs a few grow to many times the usual length.
+    Those are the "artifacts" that take the first singular vector of deep layers (§3.1).
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, dim: int, heads: int, hidden: int, eps: float) -> None:
         super().__init__()
-        dim, hidden = config.dim, config.dim * config.mlp_ratio
-        self.norm1 = nn.LayerNorm(dim, config.norm_eps)
-        self.attn = _Attention(dim, config.heads)
-        self.norm2 = nn.LayerNorm(dim, config.norm_eps)
+        self.norm1 = nn.LayerNorm(dim, eps)
+        self.attn = Attention(dim, heads)
+        self.norm2 = nn.LayerNorm(dim, eps)
         self.mlp = nn.Sequential(
             OrderedDict(fc1=nn.Linear(dim, hidden), act=nn.GELU(), fc2=nn.Linear(hidden, dim))
         )
 
     def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        """Update all tokens, or compute only the first `keep`."""
         if keep is None:
             x = x + self.attn(self.norm1(x))
-        else:
-            front = x[:, :keep]
-            x = front + self.attn.first(self.norm1(front), self.norm1(x))
+        else:  # A shortcut for the last block: the same, for the first `keep` tokens alone.
+            x = x[:, :keep] + _attend_from_front(self.attn, self.norm1(x), keep)
         return x + self.mlp(self.norm2(x))
 
 
-# ---- The paper's three modules. ----
+# ---- 2. The whole model. ----
+
+
+@dataclass(kw_only=True)
+class Config:
+    """The model's shape, by default "ViT-Base/16". Each comment is also that flag's `--help`."""
+
+    image_size: int = 224  # side of the input, in pixels
+    patch_size: int = 16  # side of a patch, in pixels
+    dim: int = 768  # C, the width of a token
+    depth: int = 12  # number of blocks
+    heads: int = 12  # attention heads in a block
+    mlp_ratio: int = 4  # the MLP's hidden width, as a multiple of dim
+    norm_eps: float = 1e-12  # what LayerNorm adds to the variance before dividing by it
+    num_classes: int = 1000  # outputs of the head; 0 leaves the head out
+
+    variant: str = "spc"  # which tokens the head reads, and how they are made
+    layer: int = 11  # the module goes after this many blocks, if the variant has one
+
+    # The options of parts 3 and 4, which explain them.
+    rank: int = 8  # n, the number of singular vectors
+    # PAPER-SILENT: with no spare columns or no iterations, the last vectors are partly wrong.
+    sketch_size: int = 16  # k, the columns of the sketch
+    iterations: int = 2  # power iterations of the randomized SVD
+    signs: str = "sum"  # how each singular vector's sign is chosen; the paper uses solver
+    # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
+    stop_gradient: bool = False  # let no gradient pass through the SVD to the tokens
+    squared: bool = False  # pool with the squares of the weights, which have no sign
+    normalize: bool = False  # give the module the patch tokens alone, each after LayerNorm
+    ssva_tokens: int = 4  # n', the number of tokens that SSVA mixes them into
+    idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
+    subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
+    subspace_power: float = 0.0  # p: it weights each by its singular value to this power
+
+    def __post_init__(self) -> None:
+        _check_config(self)
+
+    @property
+    def patches(self) -> int:
+        return (self.image_size // self.patch_size) ** 2
+
+    @property
+    def has_module(self) -> bool:
+        return self.variant in POOLINGS
+
+    @property
+    def pooled(self) -> int:
+        """How many tokens stand in front of the patches at the end."""
+        return _count_front_tokens(self)
+
+
+class SVDViT(nn.Module):
+    """Images (batch, 3, size, size), as `preprocess` makes them -> logits (batch, classes)."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        # A convolution whose stride is its size applies one linear map to each patch.
+        self.patch_embed = nn.Sequential(
+            OrderedDict(proj=nn.Conv2d(3, c.dim, c.patch_size, stride=c.patch_size))
+        )
+        self.cls_token = nn.Parameter(_class_tokens(torch.zeros(1, 1, c.dim), c))
+        # Attention is blind to order, so each position adds a learned vector of its own.
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + c.patches, c.dim))
+        self.blocks: Any = nn.ModuleList(
+            Block(c.dim, c.heads, c.mlp_ratio * c.dim, c.norm_eps) for _ in range(c.depth)
+        )
+        self.norm = nn.LayerNorm(c.dim, c.norm_eps)
+        self.readout = READOUTS[c.variant](c) if c.variant in READOUTS else None  # part 4
+        width = self.readout.width if self.readout else c.dim
+        self.head = nn.Linear(width, c.num_classes) if c.num_classes else nn.Identity()
+        # PAPER-SILENT: the head starts at zero, as in the ViT authors' fine-tuning,
+        # so that the first steps push no noise into the pretrained blocks.
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+        self.spc = POOLINGS[c.variant](c) if c.has_module else None  # the module: part 3
+
+    def forward(self, images: Tensor) -> Tensor:
+        """The shapes are those of the variant `spc`."""
+        c = self.config
+        layer = c.layer if c.has_module else 0
+
+        x = self.embed(images)  # [CLS] and the patches: (batch, 1 + N, C)
+        for block in self.blocks[:layer]:
+            x = block(x)
+        if self.spc is not None:  # Without this step, the model is a plain ViT.
+            x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
+        x = self._last_blocks(x, start=layer)  # the rest, giving the tokens that the head needs
+        features = self._summarize(x)  # (batch, C)
+        return self.head(features)  # (batch, classes)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Images -> the tokens of layer 0."""
+        _check_images(images, self.config.image_size)
+        grid = self.patch_embed(images)  # (batch, C, √N, √N)
+        patches = grid.flatten(2).mT + self.pos_embed[:, 1:]  # (batch, N, C)
+        cls = (self.cls_token + self.pos_embed[:, :1]).expand(images.shape[0], -1, -1)
+        return torch.cat([cls, patches], dim=1)
+
+    def _last_blocks(self, x: Tensor, start: int) -> Tensor:
+        """Run `blocks[start:]`. Only a readout needs the patches afterwards, so without one we drop
+        them, and the last block can save the work of updating them."""
+        keep = None if self.readout else x.shape[1] - self.config.patches  # 1 for [CLS], or n
+        for block in self.blocks[start:]:
+            x = block(x, keep if block is self.blocks[-1] else None)
+        return x[:, :keep]
+
+    def _summarize(self, x: Tensor) -> Tensor:
+        """The tokens that are left -> one vector. The paper averages its [SPC] tokens."""
+        x = self.norm(x)  # PAPER-SILENT: the final LayerNorm comes before the average, as in timm.
+        return self.readout(x) if self.readout else x.mean(dim=1)
+
+    # That is the whole model: go on to part 3. These are other ways in, for training and looking.
+
+    def features(self, images: Tensor) -> Tensor:
+        """What the head reads: one vector for each image."""
+        return self._features_from(self.embed(images), start=0)
+
+    def finish(self, x: Tensor, start: int) -> Tensor:
+        """`forward`, from the tokens after `start` blocks, such as cache.py saves."""
+        return self.head(self._features_from(x, start))
+
+    def _features_from(self, x: Tensor, start: int) -> Tensor:
+        if self.spc is not None and start <= self.config.layer:
+            for block in self.blocks[start : self.config.layer]:
+                x = block(x)
+            x, start = self.spc(x), self.config.layer
+        return self._summarize(self._last_blocks(x, start))
+
+    def inspect(self, images: Tensor, layer: int) -> "Inspection":
+        """The tokens, singular vectors and attention after `layer` blocks."""
+        _require(0 <= layer <= self.config.depth, f"layer must be 0 to {self.config.depth}")
+        return next(islice(self.inspect_all(images), layer, None))
+
+    def inspect_all(self, images: Tensor) -> Iterator["Inspection"]:
+        """`inspect` for layers 0, 1, ..., depth, in one pass. Every variant gets the same plain
+        SVD here, so that models can be compared; `spc.pooling` gives what a module pools with."""
+        return _inspect(self, images)
+
+    def load_backbone(self, state: dict[str, Tensor]) -> None:
+        """Load a plain ViT's weights, in timm's names. The head and the module stay as they are."""
+        _load_backbone(self, state)
+
+
+# ---- 3. The paper's three modules. ----
 
 
 class SPC(nn.Module):
-    """Spatial principal components (§3.2): swap [CLS] for one token per singular vector."""
+    """Spatial principal components (§3.2): swap [CLS] for one token per singular vector.
+
+    Give it a `Config`. Or, to put it in another transformer, give the number of tokens, their
+    width, and any of Config's other options: `SPC(tokens=197, dim=384, rank=4)`.
+    """
 
     sketch: Tensor
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config | None = None, *, tokens: int | None = None, **options: Any
+    ) -> None:
         super().__init__()
-        self.config = config
-        self.norm = nn.LayerNorm(config.dim, config.norm_eps)
-        self.ssva = SSVA(config) if "ssva" in config.variant else None
-        self.idrsvd = IDRSVD(config) if "idrsvd" in config.variant else None
-        self.register_buffer("sketch", _fixed_noise(1 + config.patches, config.sketch_size))
-
-    def singular_vectors(self, x: Tensor) -> Tensor:
-        """Eq. 1, X ≈ U Σ Vᵀ, of which the paper uses U alone: (B, 1 + N, C) -> (B, 1 + N, n)."""
-        c = self.config
-        if self.idrsvd is not None:
-            sketch = self.idrsvd(x)
-        else:
-            # PAPER-SILENT: fresh at each pass in training, but fixed in evaluation, so that an
-            # image gets the same answer every time, whatever else is in its batch.
-            sketch = torch.randn_like(self.sketch) if self.training else self.sketch
-        x = x.detach() if c.stop_gradient else x
-        u, _, _ = rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)
-        return u.to(x.dtype)
-
-    def pooling(self, x: Tensor) -> Tensor:
-        """How much each token counts in each summary: (B, n, 1 + N). In plain SPC this is Uᵀ."""
-        if self.config.variant == "mean":
-            # PAPER-SILENT: equal weights, a control that tells "SVD helps" from "pooling helps".
-            return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])
-        pooling = self.singular_vectors(x).mT
-        if self.ssva is not None:
-            pooling = self.ssva(x, pooling)
-        return pooling**2 if self.config.squared else pooling
+        self.config = c = config or Config(heads=1, **options)  # One head fits any width.
+        tokens = tokens or 1 + c.patches
+        self.norm = nn.LayerNorm(c.dim, c.norm_eps)
+        self.ssva = SSVA(c, tokens) if "ssva" in c.variant else None
+        self.idrsvd = IDRSVD(c) if "idrsvd" in c.variant else None
+        # A buffer is saved with the model, like a parameter, but doesn't learn.
+        self.register_buffer("sketch", _fixed_noise(tokens, c.sketch_size))
 
     def forward(self, x: Tensor) -> Tensor:
-        patches = x[:, 1:]  # (B, N, C)
-        with torch.autocast(x.device.type, enabled=False):  # The SVD needs float32; see rsvd.py.
-            if self.config.normalize:  # A row of zeros stands in for [CLS].
+        patches = x[:, 1:]  # (batch, N, C)
+        with torch.autocast(x.device.type, enabled=False):  # See change 2 in rsvd.py.
+            if self.config.normalize:  # Not in the paper. A row of zeros stands in for [CLS].
                 x = F.pad(F.layer_norm(patches, x.shape[-1:]), (0, 0, 1, 0))
             # Eq. 2, SPC = LN(Uᵀ X). A row of Uᵀ holds one weight per token, so a row of Uᵀ X is
             # a weighted sum of the tokens: one summary of the image per singular vector.
-            # With SSVA this is eq. 6, Z = U′ X. PAPER-SILENT: Z gets the same LayerNorm, since
-            # its scale is otherwise arbitrary.
-            summaries = self.norm(self.pooling(x) @ x)  # (B, n, C)
-        return torch.cat([summaries, patches], dim=1)  # (B, n + N, C)
+            summaries = self.norm(self.pooling(x) @ x)  # (batch, n, C)
+        # PAPER-SILENT: the summaries get no position, since each comes from the whole image.
+        return torch.cat([summaries, patches], dim=1)  # (batch, n + N, C)
+
+    def pooling(self, x: Tensor) -> Tensor:
+        """How much each token counts in each summary: (batch, n, 1 + N). Plainly, this is Uᵀ."""
+        if self.config.variant == "mean":
+            # Our own control: equal weights, to tell "SVD helps" from "pooling helps".
+            return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])
+        weights = self.singular_vectors(x).mT
+        if self.ssva is not None:
+            weights = self.ssva(x, weights)
+        if self.config.squared:  # Not in the paper: without SSVA, this has no sign.
+            weights = weights**2
+        return weights
+
+    def singular_vectors(self, x: Tensor) -> Tensor:
+        """Eq. 1, X ≈ U Σ Vᵀ, of which the paper uses U alone: (batch, 1 + N, n)."""
+        c = self.config
+        # PAPER-SILENT: a random sketch is fresh at each pass in training, but fixed in evaluation,
+        # so that an image gets the same answer every time, whatever else is in its batch.
+        if self.idrsvd is not None:
+            sketch = self.idrsvd(x)
+        elif self.training:
+            sketch = torch.randn_like(self.sketch)
+        else:
+            sketch = self.sketch
+        if c.stop_gradient:
+            x = x.detach()
+        u, _, _ = rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)
+        return u.to(x.dtype)
 
 
 class SSVA(nn.Module):
-    """Spatial singular value aggregator (§3.3). The directions of largest variance need not be
-    the useful ones, so the image itself decides how to mix its n vectors into n′."""
+    """Spatial singular value aggregator (§3.3). The strongest patterns need not be the useful
+    ones, so the image itself decides how to mix its n vectors into n′. (A ′ is not a transpose.)
 
-    def __init__(self, config: Config) -> None:
+    SPC then pools with the mixtures, which is eq. 6. PAPER-SILENT: the sums get LayerNorm as in
+    eq. 2, since their scale is otherwise arbitrary.
+    """
+
+    def __init__(self, config: Config, tokens: int | None = None) -> None:
         super().__init__()
         self.query = nn.Linear(config.dim, config.rank)
         # One column per token position, which ties the model to one image size.
-        self.w_p = nn.Parameter(0.02 * torch.randn(config.ssva_tokens, 1 + config.patches))
+        columns = tokens or 1 + config.patches
+        self.w_p = nn.Parameter(0.02 * torch.randn(config.ssva_tokens, columns))
 
     def forward(self, x: Tensor, u_t: Tensor) -> Tensor:
-        query = self.query(x)  # Eq. 3, X′ = Linear(X): (B, 1 + N, n)
-        w_s = self.w_p @ query  # Eq. 4, Wₛ = Wₚ X′: (B, n′, n)
-        return w_s @ u_t  # Eq. 5, U′ = Wₛ Uᵀ: (B, n′, 1 + N)
+        # Each token gives each singular vector a score: its vote.
+        votes = self.query(x)  # Eq. 3, X′ = Linear(X): (batch, 1 + N, n)
+        w_s = self.w_p @ votes  # Eq. 4, Wₛ = Wₚ X′, the votes summed: (batch, n′, n)
+        return w_s @ u_t  # Eq. 5, U′ = Wₛ Uᵀ, the mixtures: (batch, n′, 1 + N)
 
 
 class IDRSVD(nn.Module):
@@ -283,13 +345,132 @@ class IDRSVD(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         # PAPER-SILENT: the shapes. φ maps each token from C to d and L is d × k, so Ω has a row
-        # per token and sketches Xᵀ. That is eq. 7 as written, and fits any image size.
+        # per token (change 1 in rsvd.py). That is eq. 7 as written, and fits any image size.
         d, k = config.idrsvd_dim, config.sketch_size
         self.phi = nn.Linear(config.dim, d)
         self.directions = nn.Parameter(torch.randn(d, k) / d**0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.phi(x) @ self.directions  # Eq. 7, Ω = φ(X) L: (B, 1 + N, k)
+        return self.phi(x) @ self.directions  # Eq. 7, Ω = φ(X) L: (batch, 1 + N, k)
+
+
+# ---- 4. Past the paper: the subspace. ----
+
+
+class Subspace(nn.Module):
+    """Describe an image by the leading directions of its patch tokens, after the last block.
+
+    Uᵀ X = Σ Vᵀ, and LayerNorm removes the σᵢ, so SPC's tokens are really the right singular vectors
+    vᵢ. A linear head does badly on those: whatever rewards vᵢ punishes -vᵢ, and no sign rule picks
+    the same way for every photo. But vᵢ vᵢᵀ has no sign. So beside [CLS], the head gets
+
+        V Σᵖ Vᵀ = σ₁ᵖ v₁ v₁ᵀ + ... + σₙᵖ vₙ vₙᵀ
+
+    With p = 2 and every vector, that is Xᵀ X, where a hundred patches of sky outweigh one patch of
+    headlamp. With p = 0 it is the projector onto the leading vᵢ, where each direction counts once,
+    however many patches repeat it. That evening-out is what takes an SVD.
+
+    The idea is not ours. For convolutional networks, see Wei et al., "Grassmann Pooling" (ECCV
+    2018), and Li et al., "Is Second-order Information Helpful for Large-scale Visual Recognition?"
+    (ICCV 2017).
+    """
+
+    projection: Tensor
+    sketch: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = c = config
+        self.rank = min(c.subspace_rank, c.patches, c.dim)
+        self.register_buffer("sketch", _fixed_noise(c.patches, self.rank + 8))
+        # A C × C matrix would need a huge head, so we keep only what it does to 64 fixed, random,
+        # orthonormal directions P.
+        self.register_buffer("projection", torch.linalg.qr(_fixed_noise(c.dim, 64)).Q)
+        self.width = c.dim + self.projection.numel()
+
+    def forward(self, x: Tensor) -> Tensor:
+        cls, patches = x[:, 0], x[:, 1:]
+        with torch.autocast(x.device.type, enabled=False):
+            described = self.describe(patches).flatten(1)  # (batch, 64 C)
+        # [CLS] gets length 2 and the rest length 1, so that one learning rate suits both.
+        return torch.cat([2 * F.normalize(cls), F.normalize(described)], dim=1)
+
+    def describe(self, x: Tensor) -> Tensor:
+        """V Σᵖ Vᵀ P: (batch, N, C) -> (batch, C, 64)."""
+        c = self.config
+        if c.stop_gradient:
+            x = x.detach()
+        _, s, v = rsvd(x, self.rank, sketch=self.sketch, iterations=c.iterations)
+        v, weights = v.to(x.dtype), s.clamp_min(1e-6).to(x.dtype) ** c.subspace_power
+        return (v * weights[:, None]) @ (v.mT @ self.projection)  # never forms C × C
+
+
+class Covariance(Subspace):
+    """The control that tells "SVD helps" from "a wide head helps": Xᵀ X P needs no SVD."""
+
+    def describe(self, x: Tensor) -> Tensor:
+        return x.mT @ (x @ self.projection)
+
+
+# To add a variant, write a module that is built from a `Config`, and name it in one of these.
+# A pooling goes after `layer` blocks, and turns [CLS] and the patches into any number of tokens
+# followed by the patches. A readout turns the last tokens into `width` numbers for the head.
+POOLINGS: dict[str, Callable[[Config], Any]] = {
+    "mean": SPC,
+    "spc": SPC,
+    "spc+ssva": SPC,
+    "spc+idrsvd": SPC,
+    "spc+ssva+idrsvd": SPC,
+}
+READOUTS: dict[str, Callable[[Config], Any]] = {"subspace": Subspace, "covariance": Covariance}
+# `cls` is the plain ViT and `cls8` has eight class tokens: the paper's baselines.
+VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS)
+
+
+# ---- 5. The model's input. ----
+
+
+def preprocess(image: Image.Image, size: int = 224, crop: float = 0.875) -> Tensor:
+    """A photo -> (3, size, size). A model answers well only to photos prepared as in its training,
+    so give its own `size` and `crop`. A plain resize would squash the photo, and change answers.
+
+    PAPER-SILENT: the common recipe, the central 224 pixels of a photo resized to 256.
+    """
+    return to_tensor(center_crop(as_seen(image), size, crop))
+
+
+def center_crop(image: Image.Image, size: int, crop: float) -> Image.Image:
+    """The central square, `crop` times the shorter side, resized to `size`."""
+    side = max(1, round(crop * min(image.size)))
+    left, top = (image.width - side) // 2, (image.height - side) // 2
+    square = (left, top, left + side, top + side)
+    return image.resize((size, size), Image.Resampling.BILINEAR, square)
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    """(3, height, width) in [-1, 1], the range that the pretrained weights expect."""
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+    return pixels.float().div_(127.5).sub_(1)
+
+
+# ---- Shortcuts, loading and checks. Nothing below changes the method. ----
+
+
+def _attend_from_front(attn: Attention, x: Tensor, n: int) -> Tensor:
+    """`attn(x)[:, :n]`, for a fraction of the work.
+
+    With few queries, keys and values need never be formed. query·(Wₖ x) = (Wₖᵀ query)·x moves Wₖ
+    onto the queries, and averaging Wᵥ x is the same as applying Wᵥ to the averaged x. The keys'
+    bias adds the same amount to all of a query's scores, which softmax ignores.
+    """
+    w_q, w_k, w_v = attn.qkv.weight.unflatten(0, (3, attn.heads, -1))  # each (H, D, C)
+    bias_q, _, bias_v = attn.qkv.bias.unflatten(0, (3, attn.heads, -1))  # each (H, D)
+    queries = torch.einsum("bnc,hdc->bnhd", x[:, :n], w_q) + bias_q
+    queries = torch.einsum("bnhd,hdc->bnhc", queries / queries.shape[-1] ** 0.5, w_k)
+    x = x.to(queries.dtype)
+    averaged = (queries.flatten(1, 2) @ x.mT).softmax(-1) @ x  # (batch, n H, C)
+    gathered = torch.einsum("bnhc,hdc->bnhd", averaged.view_as(queries), w_v) + bias_v
+    return attn.proj(gathered.flatten(2))  # (batch, n, C)
 
 
 def _fixed_noise(*shape: int) -> Tensor:
@@ -297,111 +478,97 @@ def _fixed_noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-# ---- The whole model. ----
+def _class_tokens(token: Tensor, config: Config) -> Tensor:
+    """As many class tokens as the variant has, from those of other weights."""
+    if config.variant != "cls8":
+        return token.mean(dim=1, keepdim=True)
+    if token.shape[1] == 8:
+        return token
+    # PAPER-SILENT: `cls8` starts from eight copies of the one class token, in its one position.
+    # Each is nudged a little, since identical copies would get identical gradients and never part.
+    return token + 0.02 * _fixed_noise(1, 8, token.shape[-1]).to(token)
+
+
+def _count_front_tokens(config: Config) -> int:
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        x = _class_tokens(torch.zeros(1, 1, config.dim), config)
+        x = torch.cat([x, torch.zeros(1, config.patches, config.dim)], dim=1)
+        if config.has_module:
+            x = POOLINGS[config.variant](config).eval()(x)
+    return x.shape[1] - config.patches
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """The upright, 8-bit RGB picture that a viewer shows, whatever the file holds."""
+    image.load()
+    turn = None
+    with suppress(SyntaxError, ValueError):  # A viewer ignores a note that it can't read.
+        # Phones store pixels sideways, with a note that says how to turn them.
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    _require(image.mode != "F", "floating-point pixels have no known range")
+    if image.mode.startswith("I"):  # 16 bits: `convert` would clip all above 255 to white.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:  # What is transparent shows the white page behind it.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if turn is not None:
+        image = image.transpose(Image.Transpose[turn])
+        image.info = {}  # The note goes, so that nobody turns it again.
+    return image
+
+
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 class Inspection(NamedTuple):
     """What one layer holds. Along T, the last N entries are the patches, row by row."""
 
-    tokens: Tensor  # (B, T, C), after that many blocks and before a module placed there
-    u: Tensor  # (B, T, n), their leading left singular vectors
-    s: Tensor  # (B, n), and singular values
-    attention: Tensor | None  # (B, T), where [CLS] or [SPC] looked in that block; None at layer 0
+    tokens: Tensor  # (batch, T, C), after that many blocks and before a module placed there
+    u: Tensor  # (batch, T, n), their leading left singular vectors
+    s: Tensor  # (batch, n), and singular values
+    attention: Tensor | None  # (batch, T), where [CLS] or [SPC] looked in that block, if any
 
 
-class SVDViT(nn.Module):
-    """Images (B, 3, S, S), scaled to [-1, 1] -> logits (B, classes)."""
+@torch.no_grad()
+def _inspect(model: SVDViT, images: Tensor) -> Iterator[Inspection]:
+    c = model.config
+    x, attention = model.embed(images), None
+    for layer in range(c.depth + 1):
+        rank = min(c.rank, *x.shape[1:])
+        u, s, _ = rsvd(x, rank, sketch=_fixed_noise(x.shape[1], 3 * rank), iterations=4)
+        yield Inspection(x, u, s, attention)
+        if layer < c.depth:
+            if model.spc is not None and layer == c.layer:
+                x = model.spc(x)
+            block = model.blocks[layer]
+            attention = block.attn.map(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
+            x = block(x)
 
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = c = config
-        # A convolution whose stride is its size applies one linear map to each patch.
-        self.patch_embed = nn.Sequential(
-            OrderedDict(proj=nn.Conv2d(3, c.dim, c.patch_size, stride=c.patch_size))
+
+def _load_backbone(model: SVDViT, state: dict[str, Tensor]) -> None:
+    own = model.state_dict()
+    new = {name: own[name] for name in own if name.startswith(("head.", "spc.", "readout."))}
+    state = {**state, "cls_token": _class_tokens(state["cls_token"], model.config), **new}
+    for name in sorted(own.keys() | state.keys()):
+        found = tuple(state[name].shape) if name in state else "absent"
+        wanted = tuple(own[name].shape) if name in own else "absent"
+        _require(
+            found == wanted,
+            f"the weights don't fit this model: {name} is {found} in them and {wanted} here",
         )
-        self.cls_token = nn.Parameter(_class_tokens(torch.zeros(1, 1, c.dim), c))
-        # Attention is blind to order, so each position adds a learned vector of its own.
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + c.patches, c.dim))
-        self.blocks: Any = nn.ModuleList(_Block(c) for _ in range(c.depth))
-        self.norm = nn.LayerNorm(c.dim, c.norm_eps)
-        self.head = nn.Linear(c.dim, c.num_classes) if c.num_classes else nn.Identity()
-        # PAPER-SILENT: the head starts at zero, as in the ViT authors' fine-tuning,
-        # so that the first steps push no noise into the pretrained blocks.
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)
-        self.spc = SPC(c) if c.has_module else None
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Embed, `blocks[:layer]`, the module, `blocks[layer:]`, average, head. It comes in two
-        halves so that training can start from cached tokens."""
-        return self.finish(self.embed(images), start=0)
-
-    def embed(self, images: Tensor) -> Tensor:
-        """Images -> the tokens of layer 0."""
-        size = self.config.image_size
-        if images.shape[1:] != (3, size, size):
-            raise ValueError(f"expected images (B, 3, {size}, {size}), got {tuple(images.shape)}.")
-        patches = self.patch_embed(images).flatten(2).mT + self.pos_embed[:, 1:]  # (B, N, C)
-        cls = (self.cls_token + self.pos_embed[:, :1]).expand(len(images), -1, -1)
-        return torch.cat([cls, patches], dim=1)  # (B, 1 + N, C)
-
-    def finish(self, x: Tensor, start: int) -> Tensor:
-        """The tokens after `start` blocks -> logits."""
-        c = self.config
-        for layer in range(start, c.depth):
-            x = self._module_at(layer, x)
-            # The head reads only the tokens in front of the patches, so the last block need not
-            # update the patches at all, unless the module is still to come.
-            last = layer == c.depth - 1 and not (c.has_module and c.layer == c.depth)
-            x = self.blocks[layer](x, keep=c.pooled if last else None)
-        x = self._module_at(c.depth, x)[:, : c.pooled]  # (B, n, C)
-        # PAPER-SILENT: the ViT's final LayerNorm comes before the average, as in timm.
-        return self.head(self.norm(x).mean(dim=1))  # (B, classes)
-
-    def _module_at(self, layer: int, x: Tensor) -> Tensor:
-        return self.spc(x) if self.spc is not None and layer == self.config.layer else x
-
-    def load_backbone(self, state: dict[str, Tensor]) -> None:
-        """Load a plain ViT's weights, in timm's names. The head and the module stay as they are."""
-        own = self.state_dict()
-        new = {name: own[name] for name in own if name.startswith(("head.", "spc."))}
-        state = {**state, "cls_token": _class_tokens(state["cls_token"], self.config), **new}
-        for name in sorted(own.keys() | state.keys()):
-            found, wanted = (tuple(d[name].shape) if name in d else "absent" for d in (state, own))
-            _require(
-                found == wanted,
-                f"the weights don't fit this model: {name} is {found} "
-                f"in them and {wanted} here. Check dim, depth, patch_size and mlp_ratio",
-            )
-        self.load_state_dict(state)
-
-    def inspect(self, images: Tensor, layer: int) -> Inspection:
-        """The tokens, singular vectors and attention after `layer` blocks."""
-        _require(0 <= layer <= self.config.depth, f"layer must be 0 to {self.config.depth}")
-        return next(islice(self.inspect_all(images), layer, None))
-
-    @torch.no_grad()
-    def inspect_all(self, images: Tensor) -> Iterator[Inspection]:
-        """`inspect` for layers 0, 1, ..., depth, in one pass. Every variant gets the same plain
-        SVD here, so that models can be compared; `spc.pooling` gives what a module pools with."""
-        c = self.config
-        x, attention = self.embed(images), None
-        for layer in range(c.depth + 1):
-            rank = min(c.rank, *x.shape[1:])
-            u, s, _ = rsvd(x, rank, sketch=_fixed_noise(x.shape[1], 3 * rank), iterations=4)
-            yield Inspection(x, u, s, attention)
-            if layer < c.depth:
-                x, block = self._module_at(layer, x), self.blocks[layer]
-                attention = block.attn.map(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
-                x = block(x)
+    model.load_state_dict(state)
 
 
-def _class_tokens(token: Tensor, config: Config) -> Tensor:
-    # PAPER-SILENT: `cls8` starts from eight copies of the one class token, each nudged a little,
-    # since identical copies would get identical gradients and never part.
-    if config.variant != "cls8":
-        return token
-    return token + 0.02 * _fixed_noise(1, 8, token.shape[-1]).to(token)
+CHECKPOINT_VERSION = 2
 
 
 def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
@@ -420,10 +587,11 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
         f"{path} is not an SVD-ViT checkpoint. Pretrained weights go to train.py --weights",
     )
     _require(
-        saved.get("version") == CHECKPOINT_VERSION,
+        saved.get("version") in range(1, CHECKPOINT_VERSION + 1),
         f"{path} has format version {saved.get('version')}, and this code reads up to "
         f"{CHECKPOINT_VERSION}. Update to a newer SVD-ViT",
     )
+    saved = {"hashes": {}, "learned": [], **saved}  # Version 1 knows its photos by name alone.
     try:
         with torch.device("meta"):  # Shapes only: the numbers come from the file.
             model = SVDViT(Config(**saved["config"]))
@@ -433,28 +601,56 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
     return model.eval(), saved
 
 
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem + ".")
+
+
+def _check_images(images: Tensor, size: int) -> None:
+    if images.shape[1:] != (3, size, size):
+        raise ValueError(f"expected images (batch, 3, {size}, {size}), got {tuple(images.shape)}.")
+
+
+def _check_config(c: Config) -> None:
+    sizes = ("image_size", "patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")
+    for name in (*sizes, "rank", "ssva_tokens", "sketch_size", "idrsvd_dim", "subspace_rank"):
+        _require(getattr(c, name) > 0, f"{name} must be above 0, not {getattr(c, name)}")
+    for name in ("layer", "num_classes", "iterations", "subspace_power"):
+        _require(getattr(c, name) >= 0, f"{name} can't be negative")
+    variants = ("cls", "cls8", *POOLINGS, *READOUTS)
+    _require(c.variant in variants, f"variant {c.variant!r} is not one of {variants}")
+    _require(c.signs in SIGN_RULES, f"signs {c.signs!r} is not one of {SIGN_RULES}")
+    _require(
+        c.image_size % c.patch_size == 0,
+        f"image_size {c.image_size} is not a multiple of patch_size {c.patch_size}",
+    )
+    _require(c.dim % c.heads == 0, f"dim {c.dim} can't be split in {c.heads} heads")
+    if c.has_module or c.layer != Config.layer:
+        _require(c.layer <= c.depth, f"layer {c.layer} is past the last block, {c.depth}")
+    if c.variant.startswith("spc"):
+        most = min(1 + c.patches, c.dim)
+        _require(c.rank <= most, f"rank {c.rank} is too high: these tokens allow {most}")
+        _require(c.rank <= c.sketch_size, f"sketch_size must be at least {c.rank}")
+    if "idrsvd" in c.variant:
+        _require(not c.stop_gradient, "stop_gradient would keep ID-RSVD from learning")
+        _require(c.sketch_size <= c.idrsvd_dim, "idrsvd_dim is less than sketch_size")
+
+
 def _lesson() -> None:
     parser = argparse.ArgumentParser(description="Print the tokens' shape at each stage.")
-    parser.add_argument(
-        "--variant", default="spc", choices=VARIANTS, help="the model to trace (default: spc)"
-    )
-    parser.add_argument(
-        "--layer",
-        default=11,
-        type=int,
-        choices=range(13),
-        help="the module goes after this many blocks (default: 11)",
-    )
+    parser.add_argument("--variant", default="spc", choices=VARIANTS, help="default: spc")
+    parser.add_argument("--layer", default=11, type=int, choices=range(13), help="default: 11")
     model = SVDViT(Config(**vars(parser.parse_args()))).eval()
 
-    stages = {"patch_embed", "spc.idrsvd", "spc.ssva", "spc.norm", "spc", "norm", "head"}
-    for name, module in model.named_modules():
-        if name in stages or isinstance(module, _Block):
-            module.register_forward_hook(
-                lambda _, x, y, name=name: print(
-                    f"{name:12} {tuple(x[0].shape)!s:17} -> {tuple(y.shape)}"
-                )
-            )
+    stages = {"patch_embed", "spc.idrsvd", "spc.ssva", "spc.norm", "spc", "norm", "readout", "head"}
+    names = {module: name for name, module in model.named_modules()}
+
+    def show(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        print(f"{names[module]:12} {tuple(inputs[0].shape)!s:17} -> {tuple(output.shape)}")
+
+    for module, name in names.items():
+        if name in stages or isinstance(module, Block):
+            module.register_forward_hook(show)
     with torch.no_grad():
         model(torch.randn(1, 3, 224, 224))
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters")

@@ -1,6 +1,7 @@
-"""What does the SVD cost? Time SVD-ViT beside timm's plain ViT, and `rsvd` beside PyTorch's own.
+"""What does the SVD cost? Time SVD-ViT beside timm's plain ViT, `rsvd` beside PyTorch's own,
+and our loader beside torchvision's.
 
-    python -m experiments.benchmark [--image-size 448]
+    python -m experiments.benchmark [--image-size 448] [--only models svd loader]
 
 A machine's speed drifts, so the contenders take turns, in a rotating order, and each round gives
 one ratio. The tables show the median ratio and its quartiles. Weights and images are random.
@@ -9,8 +10,6 @@ one ratio. The tables show the median ratio and its quartiles. Weights and image
 import argparse
 import itertools
 import platform
-import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -20,26 +19,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
 
-import evaluate
-from experiments import report
+from experiments import loader
+from experiments.markdown import table
+from experiments.timing import Jobs, race, ratio
 from rsvd import rsvd
+from settings import Settings
+from support import hardware
+from support.console import plain_errors
 from svdvit import Config, SVDViT
-
-_Jobs = dict[str, Callable[[], object]]
-
-
-def _race(jobs: _Jobs, rounds: int, device: torch.device) -> dict[str, np.ndarray]:
-    """Each job's seconds in each round, after a round of warm-up."""
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for turn in trange(rounds + 1, leave=False, disable=None):
-        for name in np.roll(list(jobs), turn):
-            began = time.perf_counter()
-            jobs[name]()
-            torch.get_device_module(device).synchronize()
-            times[name].append(time.perf_counter() - began)
-    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
 
 
 def _peak_bytes(job: Callable[[], object], device: torch.device) -> int:
@@ -54,11 +42,6 @@ def _peak_bytes(job: Callable[[], object], device: torch.device) -> int:
     events: Any = profile.kineto_results
     changes = sorted((e.start_ns(), e.nbytes()) for e in events.events() if e.name() == "[memory]")
     return max(itertools.accumulate(size for _, size in changes), default=0)
-
-
-def _ratio(times: np.ndarray, reference: np.ndarray) -> str:
-    low, middle, high = np.percentile(times / reference, [25, 50, 75])
-    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
 
 
 def _models(args: argparse.Namespace, device: torch.device, precision: str) -> str:
@@ -77,27 +60,27 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
     labels = torch.randint(1000, (args.batch_size,), device=device)
 
     def learn(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        with evaluate._autocast(device, precision):
+        with hardware.autocast(device, precision):
             loss = F.cross_entropy(model.train()(images), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
     def infer(model: nn.Module) -> None:
-        with torch.no_grad(), evaluate._autocast(device, precision):
+        with torch.no_grad(), hardware.autocast(device, precision):
             model.eval()(images)
 
-    training: _Jobs = {
+    training: Jobs = {
         name: partial(
             learn, model.to(device), torch.optim.Adam(model.parameters(), 1e-4, fused=True)
         )
         for name, model in models.items()
     }
-    inference: _Jobs = {name: partial(infer, model) for name, model in models.items()}
+    inference: Jobs = {name: partial(infer, model) for name, model in models.items()}
     rows = []
     # Between steps, training holds the weights and Adam's two averages; inference the weights.
     for task, jobs, copies in ("training step", training, 3), ("inference", inference, 1):
-        times = _race(jobs, args.rounds, device)
+        times = race(jobs, args.rounds, device)
         memory = {
             name: _peak_bytes(job, device)
             + copies * sum(p.nbytes for p in models[name].parameters())
@@ -108,14 +91,14 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
                 task,
                 name,
                 f"{1000 * np.median(t):.0f}",
-                _ratio(t, times["timm"]),
-                _ratio(t, times["cls"]),
+                ratio(t, times["timm"]),
+                ratio(t, times["cls"]),
                 f"{memory[name] / 1e6:.0f}",
                 f"{memory[name] / memory['timm']:.3f}",
             ]
             for name, t in times.items()
         ]
-    return report._table(
+    return table(
         ["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB", "Memory ÷ timm's"], rows
     )
 
@@ -134,8 +117,8 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
         summaries = solver().mT @ x
         torch.autograd.grad(summaries, x, torch.ones_like(summaries))
 
-    jobs: _Jobs = {name: partial(both_ways, solver) for name, solver in solvers.items()}
-    times = _race(jobs, args.rounds, device)
+    jobs: Jobs = {name: partial(both_ways, solver) for name, solver in solvers.items()}
+    times = race(jobs, args.rounds, device)
     best = torch.linalg.eigvalsh(x.detach().double() @ x.detach().double().mT)[:, -8:].sum()
     rows = []
     for name, solver in solvers.items():
@@ -144,12 +127,12 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
             [
                 name,
                 f"{1000 * np.median(times[name]):.0f}",
-                _ratio(next(iter(times.values())), times[name]),
+                ratio(next(iter(times.values())), times[name]),
                 f"{_peak_bytes(jobs[name], device) / 1e6:.0f}",
                 f"{missed:.0e}",
             ]
         )
-    return report._table(
+    return table(
         [
             f"U and U^T X, forward and backward, {args.matrices}×{tokens}×768",
             "ms",
@@ -159,6 +142,34 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
         ],
         rows,
     )
+
+
+def _run(args: argparse.Namespace) -> None:
+    if "models" in args.only and find_spec("timm") is None:
+        raise ValueError("the benchmark compares with timm: pip install timm")
+    device = hardware.pick_device(args.device)
+    device = torch.device("cpu") if device.type == "mps" else device
+    if args.batch_size is None:
+        args.batch_size = 128 if device.type == "cuda" else 8
+    if min(args.batch_size, args.matrices, args.rounds) < 1:
+        raise ValueError("--batch-size, --matrices and --rounds must be above 0.")
+    Settings(image_size=args.image_size)  # for its checks
+    precision = args.precision or hardware.native_precision(device)
+    machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        machine = torch.cuda.get_device_name()
+    print(
+        f"{machine}, PyTorch {torch.__version__}, {precision}, batch {args.batch_size}, "
+        f"{args.image_size} pixels, {args.rounds} rounds.\n"
+    )
+    torch.manual_seed(0)
+    if "models" in args.only:
+        print(_models(args, device, precision), flush=True)
+    if "svd" in args.only:
+        print(_solvers(args, device), flush=True)
+    if "loader" in args.only:
+        torch.set_num_threads(1)  # as in a loader's worker
+        print(loader.compare(args.rounds, args.image_size))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -174,32 +185,11 @@ def main(argv: list[str] | None = None) -> None:
         choices=("float32", "bfloat16", "float16"),
         help="of matrix products (default: as train.py)",
     )
+    parts = ("models", "svd", "loader")
+    add("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     args = parser.parse_args(argv)
-    try:
-        if find_spec("timm") is None:
-            raise ValueError("the benchmark compares with timm: pip install timm")
-        device = evaluate._pick_device(args.device)
-        device = torch.device("cpu") if device.type == "mps" else device
-        if args.batch_size is None:
-            args.batch_size = 128 if device.type == "cuda" else 8
-        if min(args.batch_size, args.matrices, args.rounds) < 1:
-            raise ValueError("--batch-size, --matrices and --rounds must be above 0.")
-        Config(image_size=args.image_size)
-    except ValueError as error:
-        sys.exit(f"error: {error}")
-    precision = args.precision or evaluate._native_precision(device)
-    hardware = (
-        torch.cuda.get_device_name()
-        if device.type == "cuda"
-        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    )
-    print(
-        f"{hardware}, PyTorch {torch.__version__}, {precision}, batch {args.batch_size}, "
-        f"{args.image_size} pixels, {args.rounds} rounds.\n"
-    )
-    torch.manual_seed(0)
-    print(_models(args, device, precision), flush=True)
-    print(_solvers(args, device), end="")
+    with plain_errors():
+        _run(args)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ is the reference. It also counts how often each sign rule flips when the crop gr
 """
 
 import argparse
-import sys
 from pathlib import Path
 from statistics import median
 
@@ -15,12 +14,13 @@ import torch
 from torch import Tensor
 
 import data
-import evaluate
 from cache import frozen_tokens
-from experiments import report
+from experiments import models
+from experiments.markdown import table
 from rsvd import SIGN_RULES, rsvd
-from svdvit import Config, SVDViT, load_checkpoint
-from weights_convert import load_pretrained
+from support.console import plain_errors
+from support.hardware import native_precision
+from svdvit import SPC, SVDViT
 
 
 def _accuracy(u: Tensor, x: Tensor) -> list[str]:
@@ -52,50 +52,31 @@ def _run(args: argparse.Namespace) -> None:
 
     def tokens(model: SVDViT, crop: float) -> Tensor:
         photos = data.Photos(split, model.config.image_size, crop)
-        precision = evaluate._native_precision(torch.device("cpu"))
+        precision = native_precision(torch.device("cpu"))
         cached = frozen_tokens(model, photos, model.config.layer, precision, args.cache_dir)
         return torch.stack([cached[i, None][0] for i in range(len(split))])
 
     rows = []
-    for path in args.checkpoint or [None]:
-        torch.manual_seed(0)
-        model, saved = load_checkpoint(path) if path else (load_pretrained(Config()).eval(), {})
-        c = model.config
-        if model.spc is None or c.variant == "mean" or c.normalize:
-            raise ValueError(f"{path} takes no SVD of its raw tokens.")
-        x = tokens(model, saved["settings"]["crop"] if saved else 0.875)
-        rows.append(
-            [
-                c.variant,
-                str(saved["settings"]["seed"]) if saved else "untrained",
-                str(c.sketch_size),
-                str(c.iterations),
-                *_accuracy(model.spc.singular_vectors(x), x),
-            ]
-        )
-    print(f"{len(split)} training images.\n")
-    print(
-        report._table(
-            [
-                "Model",
-                "Seed",
-                "Columns",
-                "Iterations",
-                "Energy, worst image",
-                "Median cosine of each vector",
-                "Largest error in U^T U",
-            ],
-            rows,
-        )
-    )
-    if model.spc is not None and not args.checkpoint:
-        nudged = tokens(model, 225 / 256)
-        print(
-            report._table(
-                ["Sign rule", "Vectors that flip"],
-                [[rule, f"{_flips(x, nudged, model.spc.sketch, rule):.1%}"] for rule in SIGN_RULES],
-            )
-        )
+    for subject in models.load(args.checkpoint, args.weights, variant="spc"):
+        spc, c = subject.model.spc, subject.model.config
+        if not isinstance(spc, SPC) or c.variant == "mean" or c.normalize:
+            raise ValueError(f"{subject.name} takes no SVD of its raw tokens between two blocks.")
+        x = tokens(subject.model, subject.crop)
+        modules = {str(subject.saved["settings"]["seed"]) if subject.saved else "untrained": spc}
+        if spc.idrsvd is not None:  # Its sketch holds a product with X before it learns anything.
+            torch.manual_seed(0)
+            modules["untrained"] = SPC(c).eval()
+        for seed, module in modules.items():
+            figures = _accuracy(module.singular_vectors(x), x)
+            rows.append([c.variant, seed, str(c.sketch_size), str(c.iterations), *figures])
+    header = ["Model", "Seed", "Columns", "Iterations", "Energy, worst image"]
+    header += ["Median cosine of each vector", "Largest error in U^T U"]
+    print(f"{len(split)} training images.\n\n{table(header, rows)}")
+
+    if not args.checkpoint:
+        nudged = tokens(subject.model, 225 / 256)
+        flips = [[rule, f"{_flips(x, nudged, module.sketch, rule):.1%}"] for rule in SIGN_RULES]
+        print(table(["Sign rule", "Vectors that flip"], flips))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -106,10 +87,9 @@ def main(argv: list[str] | None = None) -> None:
     add("--cache-dir", type=Path, default="cache", help="as in train.py (default: cache)")
     add("--count", type=int, default=128, help="how many images (default: 128)")
     add("--checkpoint", action="extend", nargs="+", help="models (default: pretrained, layer 11)")
-    try:
+    models.add_weights_flag(parser)
+    with plain_errors():
         _run(parser.parse_args(argv))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Draw what the SVD sees in a photo: the paper's Figures 1 and 6.
 
-    python -m experiments.heatmaps photo.jpg --out maps.png
-    python -m experiments.heatmaps photo.jpg --checkpoint vit.pt --checkpoint spc.pt --out maps.png
+    python -m experiments.heatmaps docs/cat.jpg --out maps.png
+    python -m experiments.heatmaps shapes/4000 --checkpoint runs/demo/ckpt.pt --out maps.png
 
 A left singular vector has one number per token, so without the [CLS] entry it folds back into the
 patch grid (§3.1). Each photo and model gets a row: the mask of experiments/mask.py, the leading
@@ -10,91 +10,95 @@ vectors at each chosen layer, and where the pooled tokens look in the last block
 
 import argparse
 import math
-import sys
+import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
 import data
-from experiments import mask
-from svdvit import Config, SVDViT, load_checkpoint
-from weights_convert import load_pretrained
+from experiments import mask, models
+from support.console import plain_errors
+from svdvit import preprocess
 
 _MAX_ROWS = 64
 
 
-def _model_name(config: Config) -> str:
-    return config.variant + f" at layer {config.layer}" * config.has_module
+def _read(name: str) -> Image.Image:
+    """A file, or a drawn shape by the name that it has in predictions.csv."""
+    if (shape := re.fullmatch(r"shapes/(\d+)", name)) and not Path(name).exists():
+        return data.draw_shape(int(shape[1]))[0]
+    return data.read_image(name)
 
 
-def _whole(image: Image.Image, size: int) -> Tensor:
-    """The model's input with nothing cropped away, so that its maps cover the whole photo."""
-    return data.to_tensor(image.resize((size, size), Image.Resampling.BILINEAR))
+@torch.no_grad()
+def _prediction(subject: models.Subject, photo: Image.Image) -> str:
+    if not subject.saved:
+        return ""
+    image = preprocess(photo, subject.model.config.image_size, subject.crop)
+    probability, best = subject.model(image[None])[0].softmax(0).max(0)
+    return f"{subject.saved['classes'][best][:28]} ({probability:.0%})"
 
 
 def _draw_row(
-    axes: Any, model: SVDViT, photo: Image.Image, layers: list[int], vectors: int
+    axes: Any, subject: models.Subject, photo: Image.Image, layers: list[int], vectors: int
 ) -> tuple[Any, Any]:
-    c = model.config
-    seen = list(model.inspect_all(_whole(photo, c.image_size)[None]))
+    c = subject.model.config
+    seen = list(subject.model.inspect_all(models.whole(photo, c.image_size)[None]))
+    axes[0].set_xlabel(_prediction(subject, photo), fontsize=9, parse_math=False)
     photo = photo.copy()
     photo.thumbnail((400, 400))
+    extent = (0, photo.width, photo.height, 0)
 
     def heatmap(axis: Any, values: Tensor, title: str, **colours: Any) -> Any:
         grid = values[-c.patches :].view(math.isqrt(c.patches), -1)
-        axis.set_title(title, fontsize=9)
-        return axis.imshow(
-            (grid / grid.abs().max()).numpy(),
-            extent=(0, photo.width, photo.height, 0),
-            vmax=1,
-            **colours,
-        )
+        axis.set_title(title, fontsize=10)
+        return axis.imshow((grid / grid.abs().max()).numpy(), extent=extent, vmax=1, **colours)
 
-    axes[0].imshow(photo)
+    for axis in axes[:2]:
+        axis.imshow(photo, extent=extent)
     score = mask.foreground_score(seen[mask.mask_layer(c)].tokens[:, -c.patches :])[0]
-    axes[1].imshow(photo)
-    outside = ~mask.to_mask(score, photo.height, photo.width)
-    axes[1].imshow(outside.numpy() * 0, cmap="gray", alpha=0.75 * outside.numpy())
-    axes[1].set_title(f"SVD mask, layer {mask.mask_layer(c)}", fontsize=9)
+    outside = ~mask.to_mask(score, photo.height, photo.width).numpy()
+    axes[1].imshow(outside * 0, cmap="gray", alpha=0.75 * outside, extent=extent)
+    axes[1].set_title(f"SVD mask, layer {mask.mask_layer(c)}", fontsize=10)
+
     panels = [(layer, i) for layer in layers for i in range(vectors)]
     for axis, (layer, i) in zip(axes[2:-1], panels, strict=True):
-        signed = heatmap(
-            axis, seen[layer].u[0, :, i], f"layer {layer}, vector {i + 1}", cmap="RdBu_r", vmin=-1
-        )
+        title = f"layer {layer}, vector {i + 1}"
+        signed = heatmap(axis, seen[layer].u[0, :, i], title, cmap="RdBu_r", vmin=-1)
+
     assert seen[-1].attention is not None
-    return signed, heatmap(
-        axes[-1], seen[-1].attention[0], f"attention, block {c.depth}", cmap="magma", vmin=0
-    )
+    axes[-1].imshow(photo.convert("L"), cmap="gray", extent=extent)
+    title = f"attention, block {c.depth}"
+    looks = heatmap(axes[-1], seen[-1].attention[0], title, cmap="inferno", vmin=0, alpha=0.6)
+    return signed, looks
 
 
 def _figure(args: argparse.Namespace) -> Figure:
     if len(args.images) * max(1, len(args.checkpoint)) > _MAX_ROWS:
         raise ValueError(f"one picture holds at most {_MAX_ROWS} rows of photo and model.")
-    photos = [(Path(path).name, data.read_image(path)) for path in args.images]
-    models = [
-        (f"{_model_name(model.config)}\n{Path(path).resolve().parent.name}", model)
-        for path in args.checkpoint
-        for model in [load_checkpoint(path)[0]]
-    ]
-    models = models or [("pretrained ViT", load_pretrained(Config(variant="cls")).eval())]
-    depth, rank = (min(getattr(m.config, key) for _, m in models) for key in ("depth", "rank"))
+    photos = [(Path(name).name, _read(name)) for name in args.images]
+    subjects = list(models.load(args.checkpoint, args.weights))
+    origins = [Path(path).resolve().parent.name for path in args.checkpoint] or [args.weights]
+    depth = min(subject.model.config.depth for subject in subjects)
+    rank = min(subject.model.config.rank for subject in subjects)
     layers = args.layers or [1, max(1, depth - 2)]
     if not all(0 <= layer <= depth for layer in layers) or not 1 <= args.vectors <= rank:
         raise ValueError(f"--layers must be from 0 to {depth}, and --vectors from 1 to {rank}.")
 
-    rows = [(photo, model) for photo in photos for model in models]
+    rows = [(*photo, *model) for photo in photos for model in zip(subjects, origins, strict=True)]
     columns = 3 + len(layers) * args.vectors
-    figure = Figure(figsize=(1.6 * columns, 1.7 * len(rows) + 0.6), layout="constrained")
+    figure = Figure(figsize=(1.6 * columns, 1.9 * len(rows) + 0.6), layout="constrained")
     grid = figure.subplots(
         len(rows), columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []}
     )
-    for axes, ((photo_name, photo), (model_name, model)) in zip(grid, rows, strict=True):
-        signed, attention = _draw_row(axes, model, photo, layers, args.vectors)
-        axes[0].set_title(photo_name[:24], fontsize=9, parse_math=False)
-        axes[0].set_ylabel(model_name, fontsize=7, parse_math=False)
+    for axes, (photo_name, photo, subject, origin) in zip(grid, rows, strict=True):
+        signed, attention = _draw_row(axes, subject, photo, layers, args.vectors)
+        axes[0].set_title(photo_name[:24], fontsize=10, parse_math=False)
+        axes[0].set_ylabel(f"{subject.name}\n{origin[:24]}", fontsize=8, parse_math=False)
     figure.colorbar(
         signed,
         ax=grid[-1, 2:-1],
@@ -112,25 +116,19 @@ def _figure(args: argparse.Namespace) -> Figure:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Draw singular vectors, attention and a mask.")
     add = parser.add_argument
-    add("images", nargs="+", help="photos")
-    add(
-        "--checkpoint",
-        action="append",
-        default=[],
-        help="repeat it to compare models (default: the pretrained weights)",
-    )
+    add("images", nargs="+", help="photos, or drawn shapes such as shapes/4000")
+    add("--checkpoint", action="append", default=[], help="repeat it to compare (default: none)")
+    models.add_weights_flag(parser)
     add("--layers", nargs="+", type=int, help="whose vectors to draw (default: 1 and depth - 2)")
     add("--vectors", type=int, default=3, help="how many for each layer (default: 3)")
     add("--out", type=Path, required=True, help="the picture to write (required)")
     args = parser.parse_args(argv)
-    try:
+    with plain_errors():
         if args.out.resolve() in [Path(path).resolve() for path in args.images]:
             raise ValueError(f"--out would overwrite the photo {args.out}.")
         figure = _figure(args)
         args.out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(args.out, dpi=100)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
     print(f"Wrote {args.out}")
 
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rsvd import rsvd
-from svdvit import Config, _fixed_noise
+from svdvit import Config
 
 _RANK, _THRESHOLD = 4, 2 / 3
 
@@ -35,7 +35,8 @@ def foreground_score(patches: Tensor) -> Tensor:
     """Patch tokens (B, N, C) -> how much each belongs to the object, from 0 to 1: (B, N)."""
     x = F.normalize(patches.float().cpu(), dim=-1)  # A long artifact token now counts as one patch.
     x = x - x.mean(dim=1, keepdim=True)  # What all patches share can't tell them apart.
-    u, s, _ = rsvd(x, _RANK, sketch=_fixed_noise(x.shape[1], 16))
+    sketch = torch.randn(x.shape[1], 16, generator=torch.Generator().manual_seed(0))
+    u, s, _ = rsvd(x, _RANK, sketch=sketch)
     guess = center_prior(math.isqrt(x.shape[1]))
     score = (u * (s**2 * (guess @ u))[:, None]).sum(-1)  # U Σ² Uᵀ guess
     score = score - score.amin(1, keepdim=True)

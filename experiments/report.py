@@ -7,11 +7,8 @@ report again from that file alone:
 """
 
 import argparse
-import csv
 import io
 import json
-import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,24 +16,15 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-import train
 from experiments.intervals import mean_interval
+from experiments.markdown import escape, table
 from settings import Settings
+from support.advice import OPTIONS, ignored
+from support.console import plain_errors
+from support.files import atomic, write_csv
 
-_ALWAYS = ("dataset", "variant", "layer")
-# The settings that mean nothing to a plain ViT. A run's baseline agrees with it on all others.
-_MODULE = (
-    "layer",
-    "rank",
-    "ssva_tokens",
-    "sketch_size",
-    "iterations",
-    "idrsvd_dim",
-    "signs",
-    "stop_gradient",
-    "squared",
-    "normalize",
-)
+PLAIN = ("cls", "cls8")
+ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
 
 
 @dataclass
@@ -53,7 +41,21 @@ class _Cell:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        return {k: v for k, v in self.settings.items() if k not in ("variant", *_MODULE)}
+        """The settings on which a run and its baseline must agree."""
+        if self.compare:
+            return {name: self.value(name) for name in self.compare}
+        return {k: v for k, v in self.settings.items() if k not in ("variant", *OPTIONS)}
+
+    @property
+    def compare(self) -> list[str]:
+        """A grid that tunes each model by itself names the few settings that must agree."""
+        return self.runs[0].get("compare", [])
+
+    def value(self, name: str) -> Any:
+        return self.settings.get(name, getattr(Settings, name))
+
+    def uses(self, name: str) -> bool:
+        return name not in ignored(self.settings["variant"])
 
     @property
     def accuracies(self) -> list[float]:
@@ -72,26 +74,39 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
     datasets = [cell.settings["dataset"] for cell in found.values()]
     cells = sorted(found.values(), key=lambda cell: datasets.index(cell.settings["dataset"]))
 
-    def value(cell: _Cell, name: str) -> Any:
-        return cell.settings.get(name, getattr(Settings, name))
-
-    def uses(cell: _Cell, name: str) -> bool:
-        if name in _MODULE and name != "normalize":
-            return "spc" in cell.settings["variant"]
-        return name not in _MODULE or "layer" in cell.settings
-
-    names = sorted({name for cell in cells for name in cell.settings} - set(_ALWAYS))
+    names = sorted({name for cell in cells for name in cell.settings} - set(ALWAYS))
+    varying = [n for n in names if len({cell.value(n) for cell in cells if cell.uses(n)}) > 1]
     for cell in cells:
-        words = [cell.settings["variant"]]
-        for name in names:
-            values = {value(other, name) for other in cells if uses(other, name)}
-            if (name in cell.settings or uses(cell, name)) and len(values) > 1:
-                if getattr(Settings, name) is False:
-                    words += [name] * value(cell, name)
-                elif name != "freeze" or value(cell, name) != cell.settings.get("layer"):
-                    words.append(f"{name}={value(cell, name)}")
-        cell.label = " ".join(words)
+        cell.label = _label(cell, varying)
     return cells
+
+
+def _label(cell: _Cell, varying: list[str]) -> str:
+    words = [cell.settings["variant"]]
+    for name in varying:
+        value = cell.value(name)
+        if not cell.uses(name) or (cell.compare and name not in cell.compare):
+            continue
+        if getattr(Settings, name) is False:  # A switch is named only when it is on.
+            if value:
+                words.append(name)
+        elif name != "freeze" or value != cell.settings.get("layer"):
+            words.append(f"{name}={value}")
+    return " ".join(words)
+
+
+def _baseline_name(cell: _Cell, other: _Cell) -> str | None:
+    """What to call `other` if `cell` is to be compared with it."""
+    if other is cell or other.recipe != cell.recipe:
+        return None
+    if other.settings["variant"] == "cls":
+        return "cls"
+    if not other.runs[0]["baseline"]:
+        return None
+    if cell.compare:
+        return other.settings["variant"]
+    layers = {each.settings["layer"] for each in (cell, other) if "layer" in each.settings}
+    return other.label if len(layers) < 2 and cell.settings["variant"] not in PLAIN else None
 
 
 def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
@@ -100,13 +115,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
     for cell in cells:
         versus = {}
         for other in cells:
-            plain = other.settings["variant"] == "cls"
-            same_layer = other.settings.get("layer") == cell.settings.get("layer")
-            if (
-                other is cell
-                or other.recipe != cell.recipe
-                or not (plain or (other.runs[0]["baseline"] and same_layer))
-            ):
+            if (name := _baseline_name(cell, other)) is None:
                 continue
             pairs = [
                 _correct(run) - _correct(other.done[seed])
@@ -114,7 +123,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
                 if other.done.get(seed, {}).get("images") == run["images"]
             ]
             if pairs and len({len(pair) for pair in pairs}) == 1:
-                versus["cls" if plain else other.label] = (*mean_interval(pairs), len(pairs))
+                versus[name] = (*mean_interval(pairs), len(pairs))
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
         rows.append(
             {
@@ -135,50 +144,42 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
     return rows
 
 
-def _escape(text: object) -> str:
-    """A user's text, as Markdown that shows it unchanged."""
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(str(text).split()))
+def _difference(mean: float, half: float, seeds: int) -> str:
+    text = f"{mean:+.2f} [{mean - half:+.2f}, {mean + half:+.2f}]"
+    if seeds == 1:
+        text += "†"
+    return f"**{text}**" if abs(mean) > half else text
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+def _line(row: dict[str, Any], baselines: list[str]) -> list[str]:
+    dataset, seeds = escape(row["dataset"]), str(row["finished"])
+    if row["images"]:
+        dataset += f" ({row['images']} {row['split']})"
+    if row["finished"] < row["planned"]:
+        seeds += f" of {row['planned']}"
+    if row["failed"]:
+        seeds += f", {row['failed']} failed"
+    top1 = "failed" if row["failed"] else "not run"
+    if row["finished"]:
+        top1 = f"{row['top1']:.2f}"
+    if row["sd"] is not None:
+        top1 += f" ± {row['sd']:.2f}"
+    layer = "" if row["layer"] is None else str(row["layer"])
+    versus = [_difference(*row["versus"][b]) if b in row["versus"] else "" for b in baselines]
+    return [dataset, escape(row["model"]), layer, seeds, top1, *versus]
 
 
 def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
     baselines = list(dict.fromkeys(name for row in rows for name in row["versus"]))
     with_paper = any(row["paper"] for row in rows)
 
-    def difference(mean: float, half: float, seeds: int) -> str:
-        text = f"{mean:+.2f} [{mean - half:+.2f}, {mean + half:+.2f}]" + "†" * (seeds == 1)
-        return f"**{text}**" if abs(mean) > half else text
-
-    lines = []
-    for row in rows:
-        top1 = "failed" if row["failed"] else "not run"
-        if row["finished"]:
-            top1 = f"{row['top1']:.2f}" + ("" if row["sd"] is None else f" ± {row['sd']:.2f}")
-        seeds = f"{row['finished']}" + f" of {row['planned']}" * (row["finished"] < row["planned"])
-        lines.append(
-            [
-                _escape(row["dataset"])
-                + f" ({row['images']} {row['split']})" * bool(row["images"]),
-                _escape(row["model"]),
-                "" if row["layer"] is None else str(row["layer"]),
-                seeds + f", {row['failed']} failed" * bool(row["failed"]),
-                top1,
-                *(difference(*row["versus"][b]) if b in row["versus"] else "" for b in baselines),
-                *[f"{row['paper']:.2f}" if row["paper"] else ""] * with_paper,
-            ]
-        )
-    header = [
-        "Data (images)",
-        "Model",
-        "Layer",
-        "Seeds",
-        "Top-1 ± s.d.",
-        *(f"Minus {_escape(name)}" for name in baselines),
-        *["Paper"] * with_paper,
-    ]
+    header = ["Data (images)", "Model", "Layer", "Seeds", "Top-1 ± s.d."]
+    header += [f"Minus {escape(name)}" for name in baselines]
+    lines = [_line(row, baselines) for row in rows]
+    if with_paper:
+        header.append("Paper")
+        for line, row in zip(lines, rows, strict=True):
+            line.append(f"{row['paper']:.2f}" if row["paper"] else "")
     intervals = [interval for row in rows for interval in row["versus"].values()]
     notes = [
         "Differences are in points, with paired 95% intervals over seeds and images. "
@@ -190,16 +191,16 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
     if with_paper:
         notes.append("The paper's figures are for its own recipe, on the full data sets.")
     notes += [
-        f"Failed: {_escape(cell.settings['dataset'])}, {_escape(cell.label)}, seed "
-        f"{run['seed']}: {_escape(run['failure'])}"
+        f"Failed: {escape(cell.settings['dataset'])}, {escape(cell.label)}, seed "
+        f"{run['seed']}: {escape(run['failure'])}"
         for cell in cells
         for run in cell.runs
         if "failure" in run
     ]
-    return _table(header, lines) + "\n" + "\n\n".join(notes) + "\n"
+    return table(header, lines) + "\n" + "\n\n".join(notes) + "\n"
 
 
-def _csv(rows: list[dict[str, Any]]) -> str:
+def _csv(rows: list[dict[str, Any]]) -> list[list[Any]]:
     flat = []
     for row in rows:
         fields = {key: value for key, value in row.items() if key != "versus"}
@@ -209,20 +210,9 @@ def _csv(rows: list[dict[str, Any]]) -> str:
                 f"minus {name} low": mean - half,
                 f"minus {name} high": mean + half,
             }
-        flat.append(
-            {
-                key: train._cell(v) if isinstance(v, str) else round(v, 3)
-                for key, v in fields.items()
-                if v is not None
-            }
-        )
-    columns = dict.fromkeys([*rows[0], *(key for fields in flat for key in fields)])
-    writer = csv.DictWriter(
-        text := io.StringIO(), [c for c in columns if c != "versus"], lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows(flat)
-    return text.getvalue()
+        flat.append({k: round(v, 3) if isinstance(v, float) else v for k, v in fields.items()})
+    columns = list(dict.fromkeys(key for fields in flat for key in fields))
+    return [columns, *([fields.get(column) for column in columns] for fields in flat)]
 
 
 def _plot(cells: list[_Cell]) -> bytes:
@@ -235,11 +225,11 @@ def _plot(cells: list[_Cell]) -> bytes:
         series: dict[str, list[_Cell]] = {}
         for cell in (cell for cell in cells if cell.settings["dataset"] == dataset):
             series.setdefault(cell.label, []).append(cell)
-            runs = [run["curve"] for run in cell.done.values()]
+            # An epoch that was not scored is None, and so NaN here.
+            curve = np.array([run["curve"] for run in cell.done.values()], float).mean(0)
+            scored = np.flatnonzero(np.isfinite(curve))
             layer = f", layer {cell.settings['layer']}" if "layer" in cell.settings else ""
-            curves.plot(
-                range(1, len(runs[0]) + 1), np.mean(runs, 0), ".-", label=cell.label + layer
-            )
+            curves.plot(scored + 1, curve[scored], ".-", label=cell.label + layer)
         for i, (label, members) in enumerate(series.items()):
             means = [np.mean(cell.accuracies) for cell in members]
             if "layer" not in members[0].settings:
@@ -268,12 +258,11 @@ def write(records: list[dict[str, Any]], stem: Path) -> str:
     files = {
         "jsonl": "".join(json.dumps(record) + "\n" for record in records).encode(),
         "md": markdown.encode(),
-        "csv": _csv(rows).encode(),
         "png": _plot(cells),
     }
-    stem.parent.mkdir(parents=True, exist_ok=True)
+    write_csv(Path(f"{stem}.csv"), _csv(rows), newline="\n")
     for suffix, content in files.items():
-        with train._atomic(Path(f"{stem}.{suffix}"), shared=True) as file:
+        with atomic(Path(f"{stem}.{suffix}")) as file:
             file.write(content)
     return markdown
 
@@ -282,13 +271,12 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Make a grid's report again from its runs.")
     parser.add_argument("runs", type=Path, help="a .jsonl file that experiments.tables wrote")
     path = parser.parse_args(argv).runs
-    try:
-        records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-        print(write(records, path.with_suffix("")))
-    except OSError as error:
-        sys.exit(f"error: {error}")
-    except (ValueError, KeyError, TypeError, IndexError):
-        sys.exit(f"error: {path} is not a file of runs from experiments.tables.")
+    with plain_errors():
+        try:
+            records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+            print(write(records, path.with_suffix("")))
+        except (ValueError, KeyError, TypeError, IndexError):
+            raise ValueError(f"{path} is not a file of runs from experiments.tables.") from None
 
 
 if __name__ == "__main__":

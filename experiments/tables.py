@@ -10,12 +10,10 @@ processes that share a grid need only agree on who takes which run. docs/grids.m
 import argparse
 import csv
 import hashlib
-import itertools
 import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,81 +22,10 @@ import torch
 import settings
 import train
 from experiments import report
-from settings import Settings
-
-
-@dataclass
-class _Run:
-    values: dict[str, Any]  # the train.py settings that the grid names, seed included
-    paper: float | None
-    baseline: bool
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What decides the result, apart from the seed: the settings that are not defaults."""
-        plain = self.values.get("variant") in ("cls", "cls8")
-        ignored = ("seed", *train._PORTABLE, *(report._MODULE if plain else ()))
-        named = {
-            name: self.values.get(name, getattr(Settings, name))
-            for name in ("dataset", "variant", *(() if plain else ("layer",)))
-        }
-        return named | {
-            name: value
-            for name, value in sorted(self.values.items())
-            if name not in ignored and value != getattr(Settings, name)
-        }
-
-    @property
-    def name(self) -> str:
-        identity = self.identity
-        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]
-        words = [Path(identity["dataset"]).name, identity["variant"], identity.get("layer"), digest]
-        return "-".join(str(w) for w in words if w is not None) + f"-seed{self.values['seed']}"
-
-    def flags(self, root: Path) -> list[str]:
-        return settings._flags({**self.values, "out": root / self.name, "resume": True})
-
-
-def _expand(path: str, seeds: list[str] | None, overrides: dict[str, Any]) -> list[_Run]:
-    """Every run of a grid. A list of values is an axis; several lists give every combination."""
-    grid = settings._read_yaml(path)
-    entries = grid.pop("runs", [{}])
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise ValueError(f"{path}: runs must be a list of lines like `- {{variant: cls}}`.")
-    runs: dict[str, _Run] = {}
-    for entry in ({**grid, **entry} for entry in entries):
-        recipe = settings._read_yaml(str(entry.pop("config"))) if "config" in entry else {}
-        baseline = str(entry.pop("baseline", "")).lower() in ("true", "yes", "on")
-        listed = _listed(entry.pop("seeds", entry.pop("seed", recipe.get("seed", 0))))
-        figures = _listed(entry.pop("paper", []))
-        cells = list(itertools.product(*map(_listed, entry.values())))
-        if figures and len(figures) != len(cells):
-            raise ValueError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
-        for (cell, figure), seed in itertools.product(
-            itertools.zip_longest(cells, figures), seeds or listed
-        ):
-            own = settings._convert(
-                {**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed}, f"{path}: "
-            )
-            run = _Run(own | overrides, float(figure) if figure else None, baseline)
-            # The paper's figure belongs to one data set, variant and layer.
-            before = _Run(own, None, False).identity
-            if any(run.identity.get(key) != before.get(key) for key in report._ALWAYS):
-                run.paper = None
-            if run.name not in runs or run.paper is not None:
-                runs[run.name] = run
-    problems = []
-    for run in runs.values():
-        try:
-            Settings(**run.values)
-            return list(runs.values())  # Runs that can't work will show as failures.
-        except ValueError as error:
-            problems.append(str(error))
-    raise ValueError(problems[0] if problems else f"{path} holds no runs.")
-
-
-def _listed(value: Any) -> list[Any]:
-    return [x for item in value for x in _listed(item)] if isinstance(value, list) else [value]
+from experiments.grid import Run, expand
+from support import console, options, run_folder
+from support.survey import differences
+from support.task import load_task
 
 
 def _share() -> tuple[int, int]:
@@ -114,20 +41,27 @@ def _share() -> tuple[int, int]:
     return task * number("WORLD_SIZE", 1) + number("RANK", 0), tasks * number("WORLD_SIZE", 1)
 
 
-def _check_data(run: _Run, root: Path) -> None:
-    """A finished run on a slice of a data set must not pass for a run on the whole."""
-    if (root / run.name / "predictions.csv").exists():
-        before = settings._read_yaml(root / run.name / "config.yaml")
-        now = train._record(Settings(**run.values))
-        for name in ("dataset", "data_dir"):
-            if before[name] != now[name]:
-                raise ValueError(
-                    f"{root / run.name} ran with {name} {before[name]}, not "
-                    f"{now[name]}. Undo that, or choose another --out."
-                )
+def _check_photos(runs: list[Run], root: Path) -> None:
+    """Finished runs must not pass for runs on other photos, such as the rest of a data set."""
+    surveys: dict[tuple[Any, ...], dict[str, str]] = {}
+    for run in runs:
+        folder, s = root / run.name, settings.complete(run.values)
+        if (folder / "photos.json").exists():
+            if (key := (s.dataset, s.data_dir, bool(s.val_fraction))) not in surveys:
+                surveys[key] = load_task(s).hashes
+            changed = differences(json.loads((folder / "photos.json").read_bytes()), surveys[key])
+        else:  # The first release kept no hashes, so only the place can be checked.
+            before, now = options.read_yaml(folder / "config.yaml"), run_folder.record(vars(s))
+            moved = [name for name in ("dataset", "data_dir") if before[name] != now[name]]
+            changed = ", ".join(f"{name} was {before[name]}" for name in moved)
+            console.note(f"{folder} has no photos.json, so a change to its photos would not show.")
+        if changed:
+            raise ValueError(
+                f"{folder} ran on other images ({changed}). Undo that, or choose another --out."
+            )
 
 
-def _carry_out(run: _Run, root: Path) -> None:
+def _carry_out(run: Run, root: Path) -> None:
     """In a process of its own, so that no crash of one run can stop the next."""
     folder, flags = root / run.name, run.flags(root)
     folder.mkdir(parents=True, exist_ok=True)
@@ -146,7 +80,7 @@ def _carry_out(run: _Run, root: Path) -> None:
         print(f"failed: {run.name}: {last}", file=sys.stderr)
 
 
-def _record(run: _Run, root: Path) -> dict[str, Any]:
+def _record(run: Run, root: Path) -> dict[str, Any]:
     """All that the report needs from a run, small enough to keep in git."""
     folder = root / run.name
     record = {
@@ -155,6 +89,8 @@ def _record(run: _Run, root: Path) -> dict[str, Any]:
         "paper": run.paper,
         "baseline": run.baseline,
     }
+    if run.compare:
+        record["compare"] = run.compare
     if (folder / "predictions.csv").exists():
         with open(folder / "predictions.csv", encoding="utf-8", newline="") as file:
             rows = list(csv.DictReader(file))
@@ -162,7 +98,7 @@ def _record(run: _Run, root: Path) -> dict[str, Any]:
         images = json.dumps([(row["image"], row["label"]) for row in rows])
         record |= {
             "split": history[-1]["split"],
-            "curve": [round(e["top1"], 2) for e in history],
+            "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
             "images": hashlib.sha256(images.encode()).hexdigest()[:8],
             "correct": "".join(row["correct"] for row in rows),
         }
@@ -186,15 +122,19 @@ def _main(argv: list[str] | None) -> None:
     add("--report-only", action="store_true", help="report what has finished (default: off)")
     add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
     args, rest = parser.parse_known_args(argv)
-    runs = _expand(args.grid, args.seeds, settings._given(rest))
+    runs = expand(args.grid, args.seeds, options.given(settings.Settings, rest, {}))
     if args.dry_run:
-        print("\n".join(settings._command("train.py", *run.flags(args.out)) for run in runs))
+        print("\n".join(console.command("train", *run.flags(args.out)) for run in runs))
         return
 
     index, processes = _share()
     mine = [] if args.report_only else runs[index::processes]
-    for run in mine:
-        _check_data(run, args.out)
+    if finished := [run for run in mine if (args.out / run.name / "predictions.csv").exists()]:
+        _check_photos(finished, args.out)
+        console.say(
+            f"Reusing {len(finished)} of {len(mine)} runs, which have finished. To redo them, "
+            f"delete their folders in {args.out}, or choose another --out."
+        )
     for number, run in enumerate(mine, 1):
         folder = args.out / run.name
         if not (folder / "predictions.csv").exists():
@@ -211,16 +151,18 @@ def _main(argv: list[str] | None) -> None:
     print(text)
     # torchrun kills every process once one fails, so under it failures show in the report alone.
     if any("failure" in record for record in records) and "LOCAL_RANK" not in os.environ:
-        sys.exit("error: some runs failed. The report says why; the same command tries them again.")
+        raise ValueError(
+            "some runs failed. The report says why; the same command tries them again."
+        )
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
-        _main(argv)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Stopped. The same command goes on from here.")
+    with console.plain_errors():
+        try:
+            _main(argv)
+        except KeyboardInterrupt:
+            console.say("Stopped. The same command goes on from here.")
+            raise console.Explained from None
 
 
 if __name__ == "__main__":

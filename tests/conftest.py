@@ -1,4 +1,6 @@
 import os
+import random
+import re
 import sys
 import threading
 from functools import partial
@@ -7,11 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import data
 import settings
 import train
-import weights_convert
+from support import console, weight_files
 from svdvit import Config, SVDViT
 
 ROOT = Path(__file__).parent.parent
@@ -56,12 +59,30 @@ def make_photos(root, classes=("gull", "tern", "wren"), count=7):
     return root
 
 
+def noise_photos(*folders, count=10):
+    """JPEGs that differ from each other, and from those of any other folder."""
+    for folder in map(Path, folders):
+        folder.mkdir(parents=True, exist_ok=True)
+        rng = random.Random(str(folder))
+        for i in range(count):
+            photo = Image.frombytes("RGB", (8, 8), rng.randbytes(192)).resize((96, 64))
+            photo.save(folder / f"{i:03}.jpg")
+
+
+def birds(*roots, count=10):
+    noise_photos(*(f"{root}/{name}" for root in roots for name in ("gull", "tern")), count=count)
+
+
 def flags(dataset, out, **changes):
-    return settings._flags({**RECIPE, "dataset": dataset, "out": out, **changes})
+    return console.flags({**RECIPE, "dataset": dataset, "out": out, **changes})
 
 
 def run(dataset, out, **changes):
     return train.train(settings.parse(flags(dataset, out, **changes)))
+
+
+def python_blocks(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
 
 
 def script(name, *arguments):
@@ -101,12 +122,16 @@ def real_data():
     return folder.resolve()
 
 
-@pytest.fixture(scope="session")
-def real_weights():
+def weights_or_skip(name):
     try:
-        return weights_convert._download()
+        return weight_files.locate(name)
     except OSError as error:
         pytest.skip(f"the pretrained weights are out of reach: {error}")
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    return weights_or_skip("in21k")
 
 
 @pytest.fixture

@@ -4,21 +4,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from experiments import benchmark
+from experiments import benchmark, loader, timing
 
 CPU = torch.device("cpu")
 
 
 def test_contenders_take_turns_in_a_rotating_order():
     order = []
-    times = benchmark._race({name: partial(order.append, name) for name in "abc"}, 2, CPU)
+    times = timing.race({name: partial(order.append, name) for name in "abc"}, 2, CPU)
     assert "".join(order) == "abccabbca" and all(len(t) == 2 for t in times.values())
 
 
 def test_ratios_are_taken_round_by_round():
-    assert (
-        benchmark._ratio(np.array([2, 20, 200]), np.array([1, 10, 100])) == "2.000 (2.00 to 2.00)"
-    )
+    assert timing.ratio(np.array([2, 20, 200]), np.array([1, 10, 100])) == "2.000 (2.00 to 2.00)"
 
 
 def test_peak_memory_counts_what_is_held_at_once():
@@ -37,3 +35,12 @@ def test_rsvd_is_as_accurate_as_pytorchs():
     # Each solver draws its own sketches, so either may come out ahead. With one power iteration
     # fewer, ours misses about 20 times more.
     assert 0 < ours <= 3 * theirs
+
+
+def test_both_loaders_are_timed_on_the_same_crops(monkeypatch):
+    batches = []
+    monkeypatch.setattr(loader, "SIZES", {(80, 60): 3})
+    monkeypatch.setattr(torch, "stack", lambda tensors: batches.append(torch.cat(tensors)))
+    assert len(loader.compare(rounds=1, image_size=32).splitlines()) == 4
+    theirs, ours = batches[4:6]  # the first round with random crops
+    assert (theirs - ours).abs().max() < 0.02 < (theirs - batches[6]).abs().max()

@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,9 @@ def contents(tokens):
 
 
 @pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("bfloat16", 2e-2)])
-@pytest.mark.parametrize("variant, freeze", [("spc", 2), ("spc+ssva+idrsvd", 1), ("cls8", 3)])
+@pytest.mark.parametrize(
+    "variant, freeze", [("spc", 2), ("spc+ssva+idrsvd", 1), ("cls8", 3), ("subspace", 3)]
+)
 def test_cached_and_uncached_runs_agree(photos, variant, freeze, precision, tolerance):
     logits = []
     for cache in (False, True):
@@ -39,7 +42,7 @@ def test_cached_and_uncached_runs_agree(photos, variant, freeze, precision, tole
             augment=False,
             cache=cache,
         )
-        assert Path("cache").exists() == cache
+        assert any(Path("cache").glob("*.tokens")) == cache
         images = torch.stack(
             [data.to_tensor(data.draw_shape(i)[0].resize((16, 16))) for i in range(4)]
         )
@@ -112,3 +115,26 @@ def test_too_little_disk_is_said_up_front(photos, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(OSError, match="--no-cache"):
         cached(photos)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on file size to set")
+def test_a_disk_that_fills_up_names_the_cache_and_the_way_out(photos):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(
+            OSError, match=r"can't write cache.*\.tokens.*--cache-dir or --no-cache"
+        ):
+            cached(photos)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(Path("cache").iterdir())
+
+
+def test_a_cache_from_before_reduced_decoding_is_not_found(photos, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("cache._FORMAT", 1)
+        old = cached(photos).path
+    assert cached(photos).path != old

@@ -1,10 +1,15 @@
+import json
 import re
-import textwrap
+import shutil
+import subprocess
+import sys
 from dataclasses import fields
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, python_blocks, run
 
+import evaluate
+from experiments import tutorial
 from settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,12 +19,33 @@ def read(name):
     return (ROOT / name).read_text("utf-8")
 
 
-def test_the_tutorials_code_runs():
-    blocks = re.findall(r"```python\n(.*?)```", read("docs/tutorial.md"), re.DOTALL)
-    assert len(blocks) >= 8
-    names = {}
-    for block in blocks:
-        exec(textwrap.dedent(block), names)
+def test_the_tutorial_runs_and_shows_what_its_code_gives(real_weights, tmp_path):
+    command = [sys.executable, "-m", "experiments.tutorial", "--out", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    page = read("docs/tutorial.md")
+    drawn = {path.name for path in (tmp_path / "tutorial").iterdir()}
+    assert drawn == set(re.findall(r"\(tutorial/(.*?)\)", page)) and len(drawn) >= 10
+
+    def figures(text):
+        return [float(x) for x in re.findall(r"\d+\.?\d*", text)]
+
+    again = tutorial.BLOCK.findall((tmp_path / "tutorial.md").read_text("utf-8"))
+    for (code, shown), (_, printed) in zip(tutorial.BLOCK.findall(page), again, strict=True):
+        assert "False" not in printed
+        if "solver" not in code:  # Its signs may differ from one machine to the next.
+            assert figures(printed) == pytest.approx(figures(shown), rel=0.05, abs=0.05), code
+
+
+def test_the_page_on_python_agrees_with_evaluate(photos, capsys):
+    run(photos, "runs/demo")
+    shutil.copy(ROOT / "docs" / "cat.jpg", "photo.jpg")
+    exec(python_blocks("docs/python.md"), names := {})
+    evaluate.main(["runs/demo/ckpt.pt", "photo.jpg", "--json"])
+    printed = capsys.readouterr().out.splitlines()
+    (answer,) = json.loads(printed[-1])
+    assert printed[0].split()[0] == answer["label"]
+    assert names["probability"] == pytest.approx(answer["probability"], abs=2e-3)
+    assert (names["features"].shape, names["pooled"].shape) == ((1, 24), (2, 64))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

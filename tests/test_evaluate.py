@@ -1,14 +1,17 @@
+import csv
 import json
 import shutil
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import scipy.stats
 import torch
-from conftest import fails, make_photos, run
+from conftest import birds, fails, noise_photos, run
 
 import data
 import evaluate
-from svdvit import load_checkpoint
+from svdvit import load_checkpoint, preprocess
 
 
 def as_json(capsys, *arguments):
@@ -45,7 +48,7 @@ def test_it_repeats_the_runs_scores_from_any_folder(photos, tmp_path, capsys, mo
 def test_the_split_is_remembered(checkpoint, photos, tmp_path, capsys):
     before = as_json(capsys, checkpoint)
     for i in range(9):
-        data.draw_shape(i)[0].save(photos / "gull" / f"0-new-{i}.png")
+        data.draw_shape(100 + i)[0].save(photos / "gull" / f"0-new-{i}.png")
     assert as_json(capsys, checkpoint) == before and before["count"] == 3
     moved = shutil.move(photos, tmp_path / "moved")
     assert as_json(capsys, checkpoint, "--dataset", moved) == before
@@ -56,9 +59,9 @@ def test_the_split_is_remembered(checkpoint, photos, tmp_path, capsys):
 def test_a_new_folder_is_scored_whole(checkpoint, tmp_path, capsys):
     (tmp_path / "new" / "wren").mkdir(parents=True)
     for i in range(4):
-        data.draw_shape(i)[0].save(tmp_path / "new" / "wren" / f"new-{i}.png")
+        data.draw_shape(100 + i)[0].save(tmp_path / "new" / "wren" / f"new-{i}.png")
     assert as_json(capsys, checkpoint, "--dataset", "new")["count"] == 4
-    make_photos(tmp_path / "new", ["dodo"])
+    noise_photos("new/dodo")
     assert "dodo" in fails(evaluate.main, checkpoint, "--dataset", "new")
 
 
@@ -81,21 +84,117 @@ def test_missing_things_are_named(checkpoint):
     assert "no val images" in fails(evaluate.main, checkpoint, "--split", "val")
 
 
-def test_a_precision_that_the_device_lacks_becomes_float32(capsys):
-    assert evaluate._pick_precision({"precision": "float16"}, torch.device("cpu")) == "float32"
-    assert "no native float16" in capsys.readouterr().err
+def test_scores_match_a_full_sort_ties_included():
+    torch.manual_seed(0)
+    logits, labels = torch.randint(4, (200, 9)).float(), torch.randint(7, (200,))
+    hits = logits.argsort(dim=1, descending=True, stable=True) == labels[:, None]
+    scores = evaluate.score(logits, labels.tolist())
+    assert (scores["top1"], scores["top5"]) == pytest.approx(
+        (hits[:, 0].sum().item() / 2, hits[:, :5].sum().item() / 2)
+    )
 
 
-@pytest.mark.parametrize(
-    ("capabilities", "expected"),
-    [
-        ({"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, "bfloat16"),
-        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, "bfloat16"),
-        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, "float32"),
-        ({"cpu_name": "AMD Ryzen", "avx512_bf16": False, "amx_bf16": False}, "float32"),
-        ({"cpu_name": "Apple M1"}, "float32"),
-    ],
-)
-def test_a_cpu_uses_bfloat16_only_where_it_is_faster(monkeypatch, capabilities, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-    assert evaluate._native_precision(torch.device("cpu")) == expected
+def as_version_1(checkpoint):
+    saved = torch.load(checkpoint)
+    del saved["hashes"], saved["learned"]
+    torch.save(saved | {"version": 1}, checkpoint)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_other_photos_under_the_same_names_are_all_scored(capsys, version):
+    birds("first")
+    birds("second", count=40)
+    run("first", "run")
+    if version == 1:
+        as_version_1("run/ckpt.pt")
+    assert as_json(capsys, "run/ckpt.pt", "--dataset", "second")["count"] == 80
+
+
+def test_version_1_says_when_it_can_only_go_by_names(checkpoint, photos, capsys):
+    as_version_1(checkpoint)
+    evaluate.main([str(checkpoint), "--dataset", str(photos.rename("moved"))])
+    said = capsys.readouterr().err
+    assert "by name alone" in said and "Scoring 3 images" in said and "not the other 18" in said
+
+
+def test_renamed_training_photos_never_pass_for_test_photos(checkpoint, photos, capsys):
+    held = load_checkpoint(checkpoint)[1]["held_out"]["test"]
+    trained = [path for path in photos.glob("gull/*") if f"gull/{path.name}" not in held]
+    Path("new/gull").mkdir(parents=True)
+    for path in trained:
+        shutil.copy(path, f"new/gull/renamed-{path.name}")
+    assert "learned from every image" in fails(evaluate.main, checkpoint, "--dataset", "new")
+    noise_photos("new/gull", count=4)
+    evaluate.main([str(checkpoint), "--dataset", "new"])
+    out, said = capsys.readouterr()
+    assert "on 4 test images" in out and "6 images in new are training images" in said
+
+    shutil.copytree(photos, "split/train")
+    shutil.copytree("new", "split/test")
+    evaluate.main([str(checkpoint), "--dataset", "split"])
+    assert "6 of the 10 scored images" in capsys.readouterr().err
+
+
+def test_a_held_out_photo_is_followed_by_its_contents(checkpoint, photos, capsys):
+    before = as_json(capsys, checkpoint)
+    path = photos / load_checkpoint(checkpoint)[1]["held_out"]["test"][0]
+    moved = path.rename(path.with_name("renamed.png"))
+    assert as_json(capsys, checkpoint) == before
+    moved.unlink()
+    data.draw_shape(999)[0].save(path)
+    assert "have changed" in fails(evaluate.main, checkpoint)
+
+
+def read_csv(name):
+    with open(name, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_folder_is_labelled_and_one_bad_photo_costs_no_other(checkpoint, capsys):
+    noise_photos("=new", "=new/below", count=10)
+    Path("=new/notes.txt").write_text("taken in May")
+    Path("=new/003.jpg").write_bytes(b"")
+    arguments = [checkpoint, "=new", "--top", 3, "--micro-batch", 4, "--csv", "answers.csv"]
+    assert "1 of 20 files" in fails(evaluate.main, *arguments)
+    out, said = capsys.readouterr()
+    assert "003.jpg is empty" in said and len(out.splitlines()) == 19
+
+    model, saved = load_checkpoint(checkpoint)
+    assert len(rows := read_csv("answers.csv")) == 19
+    for row in rows:
+        assert row["image"].startswith("'=new")
+        image = preprocess(data.read_image(row["image"][1:]), 16, 0.875)
+        expected, order = model(image[None])[0].softmax(0).sort(descending=True)
+        ranks = ("", "2", "3")
+        assert [row[f"prediction{r}"] for r in ranks] == [saved["classes"][i] for i in order]
+        found = [float(row[f"probability{r}"]) for r in ranks]
+        assert found == pytest.approx(expected.tolist(), abs=1e-4)
+
+    fails(evaluate.main, *arguments, "--json", "--top", 9)
+    assert [len(answer["top"]) for answer in json.loads(capsys.readouterr().out)] == [3] * 19
+
+
+def test_labelled_images_get_their_truth_and_the_most_confused_pairs(checkpoint, capsys):
+    saved = torch.load(checkpoint)
+    saved["model"]["head.bias"][1] = 100  # Everything is a tern.
+    torch.save(saved, checkpoint)
+    noise_photos("new/gull", count=2)
+    noise_photos("new/tern", "new/wren", count=3)
+    evaluate.main([str(checkpoint), "--dataset", "new", "--csv", "answers.csv"])
+    assert (
+        "Most confused: wren taken for tern (3); gull taken for tern (2)\n"
+        in capsys.readouterr().out
+    )
+    rows = [(row["label"], row["prediction"], row["correct"]) for row in read_csv("answers.csv")]
+    assert (
+        rows
+        == [("gull", "tern", "0")] * 2 + [("tern", "tern", "1")] * 3 + [("wren", "tern", "0")] * 3
+    )
+    assert "would overwrite" in fails(evaluate.main, checkpoint, "--csv", checkpoint)
+
+
+def test_ctrl_c_shows_no_traceback(checkpoint, monkeypatch, capsys):
+    monkeypatch.setattr(evaluate, "predict", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(SystemExit, match="130"):
+        evaluate.main([str(checkpoint)])
+    assert capsys.readouterr().err.endswith("Stopped.\n")

@@ -13,3 +13,10 @@ def test_a_full_sketch_is_exact(photos, capsys):
     run(photos, "run", sketch_size=17)
     fidelity.main(["--dataset", str(photos), "--checkpoint", "run/ckpt.pt"])
     assert "| 100.000% | 1.000 1.000 1.000 1.000 |" in capsys.readouterr().out
+
+
+def test_a_learned_sketch_stands_beside_an_untrained_one(photos, capsys):
+    run(photos, "run", variant="spc+idrsvd")
+    fidelity.main(["--dataset", str(photos), "--checkpoint", "run/ckpt.pt"])
+    out = capsys.readouterr().out
+    assert "| spc+idrsvd | 0 |" in out and "| spc+idrsvd | untrained |" in out

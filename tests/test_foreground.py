@@ -9,7 +9,8 @@ from conftest import fails, make_photos, run
 from PIL import Image
 
 import data
-from experiments import foreground
+from experiments import foreground, measures, scenes
+from support.shapes import SHAPES
 
 
 def measure(capsys, *arguments):
@@ -25,17 +26,16 @@ def row(result, name, layer=None):
 def test_auc_matches_scipy_ties_included():
     torch.manual_seed(0)
     maps, region = torch.randint(5, (4, 30)).float(), torch.rand(4, 30)
-    for auc, values, inside in zip(foreground._auc(maps, region), maps, region > 0.5, strict=True):
+    for auc, values, inside in zip(measures.auc(maps, region), maps, region > 0.5, strict=True):
         wins = scipy.stats.mannwhitneyu(values[inside], values[~inside]).statistic
         assert auc == pytest.approx(wins / (inside.sum() * (~inside).sum()))
-    assert foreground._auc(maps, torch.zeros(4, 30)).isnan().all()
+    assert measures.auc(maps, torch.zeros(4, 30)).isnan().all()
 
 
 def test_a_perfect_map_beside_its_controls():
     region = torch.eye(16)[[0, 3]]  # two images, each with one foreground patch in a corner
     shares = {
-        k: v.mean().item()
-        for k, v in foreground._controlled(foreground._share, region, region).items()
+        k: v.mean().item() for k, v in measures.controlled(measures.share, region, region).items()
     }
     assert (shares["value"], shares["chance"], shares["other"]) == (1, 1 / 16, 0)
     assert shares["centre"] < 0.01
@@ -43,7 +43,7 @@ def test_a_perfect_map_beside_its_controls():
 
 def test_a_swap_keeps_the_object_and_removes_the_donors():
     subject, donor = data.draw_shape(0), data.draw_shape(1)
-    pasted = np.asarray(foreground._paste(subject, donor))
+    pasted = np.asarray(scenes.paste(subject, donor))
     own, other = np.asarray(subject[1]) > 0, np.asarray(donor[1]) > 0
     assert np.array_equal(pasted[own], np.asarray(subject[0])[own])
     assert np.array_equal(pasted[~own & ~other], np.asarray(donor[0])[~own & ~other])
@@ -69,7 +69,7 @@ def test_folders_of_photos_and_masks(checkpoint, capsys):
 
 
 def test_seeds_are_pooled_and_models_compared(tmp_path, capsys):
-    photos = make_photos(tmp_path / "set", list(data._SHAPES))
+    photos = make_photos(tmp_path / "set", list(SHAPES))
     names = [
         run(photos, f"{variant}{seed}", variant=variant, seed=seed)["out"] + "/ckpt.pt"
         for variant in ("cls", "spc")
@@ -83,8 +83,8 @@ def test_seeds_are_pooled_and_models_compared(tmp_path, capsys):
 
 
 def test_cubs_boxes(real_data):
-    scenes = foreground._from_dataset("cub", real_data)
-    assert scenes.read(scenes.items[0])[1].getbbox() == pytest.approx(
+    birds = scenes.from_dataset("cub", real_data)
+    assert birds.read(birds.items[0])[1].getbbox() == pytest.approx(
         (45.8, 20.6, 294.1, 252.9), abs=1
     )
 

@@ -1,12 +1,12 @@
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, fails
+from conftest import ROOT, fails, run
 
-import settings
 import train
 from settings import Settings, parse
+from support import console, options
 
 
 def test_the_defaults_are_the_papers_recipe():
@@ -60,6 +60,14 @@ def test_yaml_as_people_save_it(encoding, newline):
         ("", "must hold lines"),
         ("epochs:", "whole number"),
         pytest.param("#" * 1_000_001, "too large", id="huge"),
+        pytest.param("epochs: " + "[" * 2000 + "]" * 2000, "20 levels", id="deep"),
+        pytest.param("epochs: &a [*a]", "20 levels", id="loop"),
+        pytest.param(
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(15)),
+            "aliases written out",
+            id="aliases",
+        ),
     ],
 )
 def test_bad_yaml(text, cause):
@@ -86,7 +94,15 @@ def test_bad_yaml(text, cause):
         ("--lr 0", "lr"),
         ("--epochs 0", "epochs"),
         ("--val-fraction 1", "val_fraction"),
-        ("--heads 5", "5 heads"),
+        ("--weights none --heads 5", "5 heads"),
+        ("--weights dinov2-small --heads 12", "have heads 6, not 12"),
+        ("--weights augreg --norm-eps 1e-12", "have norm_eps 1e-06"),
+        ("--weights dinov2-small --image-size 128", "multiple of patch_size 14"),
+        ("--image-size 16000", "at most 4,096"),
+        ("--weights none --patch-size 1", "patches must be at most 16,384"),
+        ("--weights none --dim 480000", "limit is 5,000,000,000"),
+        ("--label-smoothing 1", "label_smoothing"),
+        ("--eval-every 0", "eval_every"),
         ("--heads 8", "in21k weights have heads 12"),
         ("--device tpu", "device"),
         ("--device cuda:99", "device"),
@@ -96,18 +112,18 @@ def test_bad_yaml(text, cause):
     ],
 )
 def test_bad_flags_stop_before_any_work(line, cause, monkeypatch, tmp_path):
-    monkeypatch.setattr("torch.hub.download_url_to_file", lambda *_, **__: pytest.fail("download"))
+    monkeypatch.setattr("support.download.urlopen", lambda *_, **__: pytest.fail("download"))
     assert cause in fails(train.main, *line.split())
     assert not list(tmp_path.iterdir())
 
 
 def test_flags_round_trip():
     s = Settings(dataset="-my 'photos'", augment=False, head_lr=1e-7, squared=True)
-    assert parse(settings._flags(asdict(s))) == s
+    assert parse(console.flags(asdict(s))) == s
 
 
 def test_help_explains_every_flag_with_its_default():
-    helps = {action.dest: action.help for action in settings._parser()._actions}
+    helps = {action.dest: action.help for action in options.parser(Settings, {})._actions}
     for name, default in asdict(Settings()).items():
         explanation, _, shown = helps[name].partition(" (default: ")
         assert len(explanation) > 10 and shown.startswith(
@@ -115,6 +131,35 @@ def test_help_explains_every_flag_with_its_default():
         )
 
 
-@pytest.mark.parametrize("name", ["demo", "laptop", "sgd"])
+@pytest.mark.parametrize("name", ["demo", "laptop", "quick", "sgd"])
 def test_the_recipes_are_valid(name):
     assert parse(["--config", str(ROOT / "configs" / f"{name}.yaml")]) != Settings()
+
+
+@pytest.mark.parametrize("variant", ["cls", "mean", "subspace"])
+def test_the_quick_recipe_takes_other_variants(variant):
+    s = parse(["--config", "configs/quick.yaml", "--variant", variant])
+    assert (s.dim, s.heads, s.patch_size, s.norm_eps, s.freeze) == (384, 6, 14, 1e-6, s.depth)
+
+
+def test_an_alias_of_a_value_still_works():
+    Path("a.yaml").write_text("lr: &rate 0.5\nhead_lr: *rate")
+    assert parse(["--config", "a.yaml"]).head_lr == 0.5
+
+
+@dataclass(kw_only=True)
+class Mine(Settings):
+    silent: int = 3
+    share: float = 0.5  # up to 100%
+
+
+def test_a_field_needs_no_comment_to_become_a_flag():
+    assert options.given(Mine, ["--silent", "4"], {}) == {"silent": 4}
+    assert "up to 100%" in options.parser(Mine, {}).format_help()
+
+
+@pytest.mark.parametrize("variant", ["cls", "mean", "spc"])
+def test_a_flag_that_the_variant_ignores_gets_a_note(photos, capsys, variant):
+    run(photos, "run", variant=variant, squared=True, epochs=1)
+    notes = [line for line in capsys.readouterr().err.splitlines() if "ignores" in line]
+    assert any("squared" in line for line in notes) == (variant != "spc")

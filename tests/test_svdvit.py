@@ -1,16 +1,20 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from conftest import small_model
+from conftest import run, small_model
 
 import svdvit
-from svdvit import VARIANTS, Config, SVDViT, load_checkpoint
+from svdvit import SPC, VARIANTS, Config, Subspace, SVDViT, load_checkpoint
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(1))
+
+
+PAPERS = VARIANTS[:7]  # and `mean`
 
 
 def close(a, b, tolerance=1e-4):
@@ -24,7 +28,7 @@ def test_parameter_counts():
 
     plain, norm = 86_567_656, 2 * 768  # Google's figure for ViT-B/16 with 1,000 classes
     ssva, idrsvd = 769 * 8 + 4 * 197, 769 * 32 + 32 * 16
-    assert [count(variant) - plain for variant in VARIANTS] == [
+    assert [count(variant) - plain for variant in PAPERS] == [
         0,
         7 * 768,
         norm,
@@ -79,7 +83,7 @@ def literal_module(spc, x):
 
 
 @pytest.mark.parametrize("layer", range(4))
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", PAPERS)
 def test_every_variant_matches_the_literal_equations(variant, layer):
     model = small_model(variant=variant, layer=layer, signs="skew").double()
     expected = []
@@ -94,10 +98,11 @@ def test_every_variant_matches_the_literal_equations(variant, layer):
 
 
 @pytest.mark.parametrize("start", range(4))
-@pytest.mark.parametrize("variant", ["cls", "cls8", "spc"])
+@pytest.mark.parametrize("variant", ["cls", "cls8", "spc", "subspace"])
 def test_finishing_from_any_layer_gives_the_same_logits(variant, start):
     model = small_model(variant=variant, layer=start)
     close(model.finish(model.inspect(IMAGES, start).tokens, start), model(IMAGES))
+    assert model.head(model.features(IMAGES)).equal(model(IMAGES))
 
 
 def test_spc_tokens_are_the_right_singular_vectors():
@@ -105,6 +110,103 @@ def test_spc_tokens_are_the_right_singular_vectors():
     x = model.inspect(IMAGES, 2).tokens
     right = torch.linalg.svd(x, full_matrices=False).Vh[:, :4]
     assert F.cosine_similarity(model.spc.pooling(x) @ x, right, dim=-1).abs().min() > 0.9999
+
+
+def literal_readout(model, describe):
+    rows = []
+    for x in model.norm(model.inspect(IMAGES.double(), 3).tokens):
+        described = (describe(x[1:]) @ model.readout.projection).flatten()
+        rows.append(torch.cat([2 * x[0] / x[0].norm(), described / described.norm()]))
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 2])
+def test_the_subspace_matches_an_exact_svd(power):
+    def describe(patches):
+        _, s, v_t = torch.linalg.svd(patches)
+        return sum(s[i] ** power * torch.outer(v_t[i], v_t[i]) for i in range(5))
+
+    model = small_model(variant="subspace", subspace_rank=5, subspace_power=power, iterations=20)
+    close(model.double().features(IMAGES.double()), literal_readout(model, describe), 1e-6)
+
+
+def test_the_covariance_is_the_whole_subspace_at_power_2():
+    control = small_model(variant="covariance").double()
+    close(control.features(IMAGES.double()), literal_readout(control, lambda x: x.T @ x), 1e-9)
+    whole = small_model(variant="subspace", subspace_power=2).double()
+    close(whole(IMAGES.double()), control(IMAGES.double()), 1e-6)
+
+
+def test_the_subspace_is_blind_to_signs_and_to_the_patches_order(monkeypatch):
+    readout = Subspace(replace(small_model().config, subspace_rank=8))
+    x, solver = torch.randn(2, 16, 24), svdvit.rsvd
+    expected = readout.describe(x)
+    close(readout.describe(-x[:, torch.randperm(16)]), expected)
+
+    def flipped(*arguments, **options):
+        u, s, v = solver(*arguments, **options)
+        signs = torch.tensor([1, -1, -1, 1, -1, 1, 1, -1])
+        return u * signs, s, v * signs
+
+    monkeypatch.setattr(svdvit, "rsvd", flipped)
+    assert readout.describe(x).equal(expected)
+
+
+def test_the_subspaces_gradient_matches_finite_differences():
+    torch.manual_seed(0)
+    readout = Subspace(replace(small_model().config, subspace_rank=4)).double()
+    x = torch.randn(1, 17, 24, dtype=torch.double, requires_grad=True)
+    assert torch.autograd.gradcheck(readout, x, fast_mode=True)
+
+
+class Longest(torch.nn.Module):
+    """A researcher's own pooling: the eight longest patch tokens."""
+
+    def __init__(self, config):
+        super().__init__()
+
+    def forward(self, x):
+        chosen = x[:, 1:].norm(dim=-1, keepdim=True).topk(8, dim=1).indices
+        return torch.cat([x[:, 1:].take_along_dim(chosen, dim=1), x[:, 1:]], dim=1)
+
+
+@pytest.mark.parametrize("layer", [2, 3])
+def test_a_new_pooling_takes_one_line_and_all_its_tokens_count(monkeypatch, photos, layer):
+    monkeypatch.setitem(svdvit.POOLINGS, "longest", Longest)
+    model = small_model(variant="longest", layer=layer)
+    x = model.spc(model.inspect(IMAGES, layer).tokens)
+    for block in model.blocks[layer:]:
+        x = block(x)
+    close(model(IMAGES), model.head(model.norm(x[:, :8]).mean(1)))
+    assert model.config.pooled == 8
+    assert run(photos, "run", variant="longest", layer=layer, epochs=1)["count"] == 3
+
+
+def test_the_built_in_token_counts():
+    assert [Config(variant=variant).pooled for variant in PAPERS] == [1, 8, 1, 8, 4, 8, 4]
+
+
+@pytest.mark.parametrize("variant, count", [("spc", 4), ("spc+ssva+idrsvd", 2)])
+def test_spc_drops_into_timms_vit(variant, count):
+    theirs = timm.models.VisionTransformer((16, 24), 4, embed_dim=20, depth=3, num_heads=2)
+    spc = SPC(tokens=25, dim=20, rank=4, ssva_tokens=2, variant=variant, signs="skew")
+    theirs.blocks.insert(2, spc)
+    seen = []
+    spc.register_forward_hook(lambda _, x, y: seen.extend([x[0], y]))
+    tokens = theirs.double().eval().forward_features(torch.randn(2, 3, 16, 24).double())
+    assert tokens.shape == (2, count + 24, 20)
+    close(seen[1][0], literal_module(spc, seen[0][0]), 1e-6)
+    tokens[:, :count, 0].sum().backward()
+    assert theirs.patch_embed.proj.weight.grad.abs().max() > 0
+
+
+@pytest.mark.parametrize("variant", ["cls", "spc+ssva+idrsvd", "subspace"])
+def test_export_takes_a_dynamic_batch(variant):
+    model = small_model(variant=variant)
+    program = torch.export.export(model, (IMAGES,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    for count in (1, 5):
+        images = torch.randn(count, 3, 16, 16)
+        close(program.module()(images), model(images))
 
 
 def test_squared_weights_have_no_sign():
@@ -188,7 +290,7 @@ def test_a_model_cast_to_16_bits_still_runs():
 
 
 def test_the_wrong_image_size_is_named():
-    with pytest.raises(ValueError, match=r"\(B, 3, 16, 16\)"):
+    with pytest.raises(ValueError, match=r"\(batch, 3, 16, 16\)"):
         small_model()(torch.zeros(1, 3, 32, 32))
 
 
@@ -205,7 +307,7 @@ class Trap:
         ("bit", "damaged"),
         ("code", "not an SVD-ViT"),
         ("foreign", "not an SVD-ViT"),
-        ("newer", "format version 2"),
+        ("newer", "format version 3"),
         ("misfit", "don't match"),
     ],
 )
@@ -219,7 +321,7 @@ def test_bad_checkpoints(checkpoint, damage, message):
             {
                 "code": Trap(),
                 "foreign": saved["model"],
-                "newer": {**saved, "version": 2},
+                "newer": {**saved, "version": 3},
                 "misfit": {**saved, "model": {}},
             }[damage],
             checkpoint,

@@ -12,13 +12,15 @@ import pytest
 import yaml
 from conftest import RECIPE, ROOT, fails
 
+import data
 import settings
 import train
-from experiments import tables
+from experiments import grid, tables
+from support.run import Run
 
 
 def expand(name, seeds=None, **overrides):
-    return tables._expand(str(ROOT / "configs" / name), seeds, overrides)
+    return grid.expand(str(ROOT / "configs" / name), seeds, overrides)
 
 
 def write_grid(photos, **keys):
@@ -47,6 +49,9 @@ def test_the_papers_grids():
     one, two, controls = (expand(f"{name}.yaml") for name in ("table1", "table2", "controls"))
     assert (len(one), len(two), len(controls)) == (15, 70, 35)
     assert all(run.values["signs"] == "solver" and run.paper for run in one + two)
+    assert {(r.values["weights"], r.values["eval_every"]) for r in one + two + controls} == {
+        ("augreg", 10)
+    }
     assert len({run.name for run in two} & {run.name for run in controls}) == 5  # cls runs once.
     assert len(expand("table1.yaml", ["0", "1", "2"])) == 45
 
@@ -111,6 +116,7 @@ def test_a_dry_run_prints_commands_and_nothing_else(capsys, tmp_path):
         ({"layer": 13}, "layer 13"),
         ({"runs": "cls"}, "runs must"),
         ({"paper": [1, 2]}, "2 paper"),
+        (dict.fromkeys(["lr", "epochs", "rank"], [*range(1, 999)]), "more than 10,000 runs"),
     ],
 )
 def test_a_bad_grid(photos, keys, cause):
@@ -135,13 +141,32 @@ def test_failures_are_shown_and_finished_runs_skipped(photos, started):
     assert len(started) == 8
     fails(tables.main, "grid.yaml", "--lr", 0.01)  # Other settings are other runs.
     assert len(started) == 11
-    assert "ran with data_dir" in fails(tables.main, "grid.yaml", "--data-dir", "elsewhere")
+
+
+def test_finished_runs_are_counted_and_only_reused_on_the_same_photos(photos, started, capsys):
+    write_grid(photos, seeds=[0, 1], epochs=3, eval_every=2)
+    tables.main(["grid.yaml"])
+    tables.main(["grid.yaml"])
+    assert "Reusing 2 of 2 runs" in capsys.readouterr().err and len(started) == 2
+    data.draw_shape(999)[0].save(photos / "tern" / "3.png")
+    assert "1 changed, such as tern/3.png" in fails(tables.main, "grid.yaml")
+    for path in Path("runs").rglob("photos.json"):  # as the first release left them
+        path.unlink()
+    assert "data_dir was" in fails(tables.main, "grid.yaml", "--data-dir", "elsewhere")
+
+
+def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):
+    runs = [{"variant": "cls"}, {"variant": "mean", "lr": 0.1, "baseline": True}]
+    write_grid(photos, compare=["dataset"], runs=[*runs, {"variant": "subspace", "lr": 0.2}])
+    tables.main(["grid.yaml"])
+    last = list(csv.DictReader(Path("runs/grids/grid.csv").read_text().splitlines()))[-1]
+    assert last["model"] == "subspace" and last["minus cls"] and last["minus mean"]
 
 
 def test_a_broken_run_is_resumed(photos, started, monkeypatch, capsys):
     write_grid(photos)
     with monkeypatch.context() as patch:
-        patch.setattr(train, "_write_metrics", lambda *_: sys.exit("error: killed"))
+        patch.setattr(Run, "write_metrics", lambda *_: sys.exit("error: killed"))
         fails(tables.main, "grid.yaml")
     capsys.readouterr()
     tables.main(["grid.yaml", "--keep-checkpoints"])
@@ -190,4 +215,4 @@ def test_two_processes_under_torchrun_share_a_grid_and_a_cache(photos):
     assert [("correct" in r, "failure" in r) for r in records] == [(True, False)] * 2 + [
         (False, True)
     ]
-    assert len(list(Path("cache").iterdir())) == 1
+    assert len(list(Path("cache").glob("*.tokens"))) == 1

@@ -9,15 +9,19 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from conftest import RECIPE, fails, flags, make_photos, run, script, small_model
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import data
 import evaluate
 import train
 from settings import Settings
+from support import run as run_module
+from support import run_folder
 from svdvit import VARIANTS, load_checkpoint
 
 IMAGES, LABELS = torch.randn(7, 3, 16, 16), torch.arange(7) % 5
@@ -63,6 +67,20 @@ def test_the_schedule_matches_pytorchs():
         schedule.step()
 
 
+def test_the_optimizer_gets_those_rates_over_a_broken_and_resumed_run(photos, monkeypatch):
+    rates, recipe = [], {"epochs": 4, "warmup_epochs": 1, "lr": 0.01, "head_lr": 0.1}
+    with register_optimizer_step_pre_hook(
+        lambda optimizer, *_: rates.append([group["lr"] for group in optimizer.param_groups])
+    ):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            stop_at(patch, 6, KeyboardInterrupt())
+            run(photos, "run", **recipe)
+        run(photos, "run", **recipe, resume=True)
+    # Three steps an epoch: a third, two thirds and all of the peak, and then cos² from 0 to 80°.
+    shares = [1 / 3, 2 / 3, 1, *(math.cos(math.radians(10 * i)) ** 2 for i in range(9))]
+    assert rates == [pytest.approx([0.01 * share, 0.1 * share]) for share in shares]
+
+
 def test_a_run_shorter_than_its_warm_up_still_peaks_and_decays():
     short = learner(small_model(), epochs=2, warmup_epochs=5)
     rates = [train.learning_rate(step, short.warmup, short.total) for step in range(100)]
@@ -70,9 +88,17 @@ def test_a_run_shorter_than_its_warm_up_still_peaks_and_decays():
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
-def test_accumulated_steps_match_a_plain_loop(optimizer):
+@pytest.mark.parametrize("smoothing", [0, 0.3])
+def test_accumulated_steps_match_a_plain_loop(optimizer, smoothing):
     ours, plain = (small_model(variant="mean").double() for _ in range(2))
-    learning = learner(ours, micro_batch=3, optimizer=optimizer, head_lr=0.01, warmup_epochs=0)
+    learning = learner(
+        ours,
+        micro_batch=3,
+        optimizer=optimizer,
+        head_lr=0.01,
+        warmup_epochs=0,
+        label_smoothing=smoothing,
+    )
     groups = [
         {"params": [p for n, p in plain.named_parameters() if "head" not in n], "lr": 3e-3},
         {"params": plain.head.parameters(), "lr": 0.01},
@@ -82,7 +108,9 @@ def test_accumulated_steps_match_a_plain_loop(optimizer):
     )
     for _ in range(3):
         reference.zero_grad()
-        loss = torch.nn.functional.cross_entropy(plain(IMAGES.double()), LABELS)
+        loss = torch.nn.functional.cross_entropy(
+            plain(IMAGES.double()), LABELS, label_smoothing=smoothing
+        )
         loss.backward()
         reference.step()
         assert learning.step(IMAGES.double(), LABELS, 0) == pytest.approx(loss.item(), rel=1e-5)
@@ -143,13 +171,15 @@ def test_it_learns_and_writes_its_folder(capsys):
 
     result, _, command = capsys.readouterr().out.splitlines()
     evaluate.main(shlex.split(command)[2:])
-    assert capsys.readouterr().out.strip() == result
+    assert capsys.readouterr().out.splitlines()[0] == result
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_checkpoint_reloads_to_the_same_logits(photos, monkeypatch, variant):
-    models, new_model = [], train._new_model
-    monkeypatch.setattr(train, "_new_model", lambda *a: models.append(new_model(*a)) or models[0])
+    models, new_model = [], run_module.new_model
+    monkeypatch.setattr(
+        run_module, "new_model", lambda *a: models.append(new_model(*a)) or models[0]
+    )
     run(photos, "run", variant=variant)
     logits = load_checkpoint("run/ckpt.pt")[0](IMAGES)
     assert logits.equal(models[0](IMAGES)) and logits.abs().max() > 0
@@ -157,11 +187,11 @@ def test_a_checkpoint_reloads_to_the_same_logits(photos, monkeypatch, variant):
 
 def test_freeze_trains_only_what_follows(photos):
     run(photos, "run", freeze=2)
-    start = train._new_model(Settings(**RECIPE), 3)
+    start = run_module.new_model(Settings(**RECIPE), list("abc"))
     for name, parameter in start.named_parameters():
         frozen = name.startswith(("cls", "pos", "patch", "blocks.0", "blocks.1"))
         assert weights("run")[name].equal(parameter) == frozen, name
-    assert not Path("cache").exists()  # Augmented images can't be cached.
+    assert not any(Path("cache").glob("*.tokens"))  # Augmented images can't be cached.
 
 
 @pytest.mark.parametrize("batch_size", [128, 17])  # fewer images than a batch; a last batch of one
@@ -171,16 +201,6 @@ def test_odd_batches(photos, batch_size):
     assert weights("run")["head.weight"].abs().max() > 0
 
 
-def test_tuning_never_touches_the_test_images(tmp_path):
-    make_photos(tmp_path / "set" / "train")
-    for path in make_photos(tmp_path / "set" / "test").rglob("*.png"):
-        path.write_text("unreadable")
-    assert run("set", "run", val_fraction=0.3)["count"] == 6
-    s = Settings(dataset="set/train", val_fraction=0.3)
-    task = train._load_task(s)
-    assert sorted(task.learn + task.held_out["val"] + task.held_out["test"]) == list(range(21))
-
-
 def test_names_stay_text_in_the_csv(tmp_path):
     run(make_photos(tmp_path / "set", ["=1+1", 'a, "b"']), "run")
     with open("run/predictions.csv", encoding="utf-8", newline="") as file:
@@ -188,12 +208,12 @@ def test_names_stay_text_in_the_csv(tmp_path):
 
 
 def test_runs_that_start_together_get_folders_of_their_own():
-    s = Settings(dataset="a[1]")
+    s = vars(Settings(dataset="a[1]"))
     with ThreadPoolExecutor(4) as pool:
-        folders = sorted(pool.map(train._claim_folder, [s] * 4))
+        folders = sorted(pool.map(run_folder.claim, [s] * 4))
     assert len(set(folders)) == 4
     folders[0].rmdir()
-    assert train._claim_folder(Settings(dataset="a[1]", resume=True)) == folders[-1]
+    assert run_folder.claim(s | {"resume": True}) == folders[-1]
 
 
 def test_a_run_is_never_overwritten(photos):
@@ -267,3 +287,63 @@ def test_a_run_moves_with_its_photos(photos, tmp_path, monkeypatch):
         run(photos, "broken")
     run(photos.rename(tmp_path / "moved"), Path("broken").rename("there"), resume=True)
     assert_same_run("whole", "there")
+
+
+def test_eval_every_skips_scoring_and_changes_nothing_else(photos):
+    run(photos, "always", epochs=5)
+    run(photos, "seldom", epochs=5, eval_every=2)
+    always, seldom = (
+        load_checkpoint(f"{out}/ckpt.pt")[1]["history"] for out in ("always", "seldom")
+    )
+    assert [epoch["epoch"] for epoch in seldom if "top1" in epoch] == [2, 4, 5]
+    assert all(a.items() >= b.items() for a, b in zip(always, seldom, strict=True))
+
+
+def test_a_compiled_step_has_eagers_gradient(monkeypatch):
+    """`aot_eager` traces the backward pass as the default backend does, and compiles nothing."""
+    compile_, gradients = torch.compile, []
+    monkeypatch.setattr(torch, "compile", lambda f: compile_(f, backend="aot_eager"))
+    tokens = torch.randn(7, 17, 24) / torch.arange(1, 18)[:, None]
+    for compiled in (False, True):
+        model, x = small_model(layer=3), tokens.clone().requires_grad_()
+        s = Settings(**RECIPE, compile=compiled)
+        learning = train._Learner(s, model, lambda x, m=model: m.finish(x, 3), "bfloat16", 1)
+        learning.step(x, LABELS, 0)
+        gradients.append(x.grad)
+    assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
+
+
+def test_a_second_run_in_the_same_folder_is_refused(photos):
+    arguments = flags(photos, "run", epochs=100_000, resume=True)
+    with subprocess.Popen(script("train.py", *arguments), stderr=subprocess.DEVNULL) as process:
+        try:
+            while not Path("run/config.yaml").exists() and process.poll() is None:
+                time.sleep(0.01)
+            before = Path("run/config.yaml").read_bytes()
+            assert "another run is using" in fails(train.main, *flags(photos, "run", lr=1))
+            assert Path("run/config.yaml").read_bytes() == before
+        finally:
+            process.kill()
+
+
+def test_ctrl_c_while_saving_gives_the_usual_message(photos, monkeypatch, capsys):
+    save = torch.save
+
+    def interrupted(content, file):
+        save(content, Mock(write=Mock(side_effect=[64, 64, 64, KeyboardInterrupt] + [1] * 9999)))
+
+    monkeypatch.setattr(torch, "save", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        train.main(flags(photos, "run"))
+    assert "--resume" in capsys.readouterr().err.splitlines()[-1]
+    assert not list(Path("run").glob("ckpt*"))
+
+
+@pytest.mark.parametrize("freeze", [0, 3])
+@pytest.mark.parametrize("variant", ["subspace", "covariance"])
+def test_a_readout_learns_with_frozen_blocks_and_without(photos, variant, freeze):
+    run(photos, "run", variant=variant, freeze=freeze, augment=False, epochs=10, head_lr=0.1)
+    model, saved = load_checkpoint("run/ckpt.pt")
+    start = run_module.new_model(Settings(**RECIPE, variant=variant), list("abc"))
+    assert saved["history"][-1]["loss"] < 0.9  # Guessing costs ln 3 = 1.1.
+    assert model.blocks[2].mlp.fc1.weight.equal(start.blocks[2].mlp.fc1.weight) == bool(freeze)

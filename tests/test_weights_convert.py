@@ -1,5 +1,6 @@
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,10 +8,13 @@ import safetensors.torch
 import timm
 import torch
 import transformers
-from conftest import SMALL, fails
+from conftest import SMALL, fails, run, weights_or_skip
 
-import weights_convert
-from svdvit import Config
+import train
+from settings import parse
+from support import weight_files
+from support.run import new_model
+from svdvit import Config, load_checkpoint
 from weights_convert import convert, load_pretrained, main
 
 CONFIG = {**SMALL, "variant": "cls", "num_classes": 0, "norm_eps": 1e-6}
@@ -40,6 +44,144 @@ def test_real_weights_match_transformers(real_weights, tmp_path):
         expected = theirs(images).last_hidden_state
         assert (ours.norm(ours.inspect(images, 12).tokens) - expected).abs().max() < 1e-4
         assert (ours(images) - expected[:, 0]).abs().max() < 1e-4
+
+
+def pixels(size, mean, std):
+    """The same photos as we take them, and as weights with that mean and std do."""
+    photos = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (mean, std))
+    return 2 * photos - 1, (photos - mean) / std
+
+
+IMAGENET = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
+
+
+@torch.no_grad()
+def test_augreg_matches_timm():
+    theirs = timm.create_model("vit_base_patch16_224", num_classes=21843).eval()
+    theirs.load_state_dict(safetensors.torch.load_file(weights_or_skip("augreg")))
+    ours = load_pretrained(Config(variant="cls", num_classes=0), "augreg")
+    images, _ = pixels(224, *IMAGENET)
+    assert (ours(images) - theirs.forward_features(images)[:, 0]).abs().max() < 1e-4
+
+
+@torch.no_grad()
+def test_dinov2_matches_transformers():
+    Path("model.safetensors").symlink_to(weights_or_skip("dinov2-small"))
+    transformers.Dinov2Config(
+        hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14
+    ).save_pretrained(".")
+    theirs = transformers.Dinov2Model.from_pretrained(".").eval()
+    config = Config(variant="cls", num_classes=0, image_size=518, patch_size=14)
+    ours, (for_us, for_them) = load_pretrained(config, "dinov2-small"), pixels(518, *IMAGENET)
+    assert (ours(for_us) - theirs(for_them).pooler_output).abs().max() < 1e-4
+    assert load_pretrained(Config(), "dinov2-small").config.patches == 256
+
+
+def from_flags(weights, *more):
+    """The plain model that train.py would start from."""
+    s = parse(["--weights", str(weights), "--variant", "cls", "--image-size", "16", *more])
+    return load_pretrained(s.model_config(0), s.weights)
+
+
+@pytest.mark.parametrize("saved_by", ["save_pretrained", "torch.save", "our converter"])
+@pytest.mark.parametrize("family", ["ViT", "Dinov2"])
+def test_shape_and_pixel_range_come_from_hugging_faces_files(family, saved_by, capsys):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 6}
+    config = getattr(transformers, f"{family}Config")(
+        image_size=16, patch_size=4, intermediate_size=48, layer_norm_eps=1e-3, **shape
+    )
+    theirs = getattr(transformers, f"{family}Model")(config).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    theirs.save_pretrained(".")
+    processor = {"image_mean": IMAGENET[0], "image_std": IMAGENET[1]}
+    Path("preprocessor_config.json").write_text(json.dumps(processor), "utf-8-sig")
+    name = "model.safetensors" if saved_by == "save_pretrained" else "w.pt"
+    if saved_by == "torch.save":
+        torch.save(theirs.state_dict(), name)
+    if saved_by == "our converter":  # It lands beside the config files, and must not fold twice.
+        main(["model.safetensors", "--out", name])
+
+    for_us, for_them = pixels(16, *IMAGENET)
+    expected = theirs(for_them).last_hidden_state[:, 0]
+    torch.testing.assert_close(from_flags(name)(for_us), expected, atol=1e-4, rtol=0)
+    assert "assume" not in capsys.readouterr().err
+    for heads in (2, 12):
+        assert f"heads 6, not {heads}" in fails(train.main, "--weights", name, "--heads", heads)
+
+
+def test_timms_config_file_and_layer_scale():
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "init_values": 0.3}
+    theirs = timm.create_model("vit_small_patch16_224", **sizes).eval()
+    theirs.pretrained_cfg |= {"mean": IMAGENET[0], "std": IMAGENET[1]}
+    timm.models._hub.save_for_hf(theirs, ".", safe_serialization=True)
+    for_us, for_them = pixels(16, *IMAGENET)
+    expected = theirs.forward_features(for_them)[:, 0]
+    torch.testing.assert_close(from_flags("model.safetensors")(for_us), expected, atol=1e-5, rtol=0)
+
+
+def test_with_no_config_file_one_line_says_what_is_assumed(reference, capsys):
+    wide = timm.models.VisionTransformer(16, 4, embed_dim=128, depth=1, num_heads=2)
+    torch.save(wide.state_dict(), "wide.pt")
+    assert from_flags("wide.pt").config.heads == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "assume heads 2, norm_eps 1e-12, pixels scaled to [-1, 1]" in line
+    torch.save(reference.state_dict(), "narrow.pt")
+    assert "Give --heads" in fails(train.main, "--weights", "narrow.pt")
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ('{"hidden_size": 768}', "says 768"),
+        ("{", "not valid JSON"),
+        ('{"hidden_act": "relu"}', "GELU"),
+    ],
+)
+def test_a_config_file_that_does_not_fit_is_named(reference, text, cause):
+    torch.save(reference.state_dict(), "w.pt")
+    Path("config.json").write_text(text)
+    assert cause in fails(main, "w.pt", "--out", "out.pt")
+
+
+@pytest.mark.parametrize("key", [None, "model", "state_dict"])
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "model.", "_orig_mod.module."])
+def test_wrapped_state_dicts(reference, prefix, key):
+    state = {prefix + name: tensor for name, tensor in reference.state_dict().items()}
+    torch.save({key: state, "epoch": 3} if key else state, "w.pt")
+    assert_backbone(convert("w.pt"), reference)
+
+
+@pytest.mark.parametrize("same_classes", [True, False])
+@pytest.mark.parametrize(
+    "before, after", [("spc+ssva", None), ("spc+ssva", "spc"), ("cls8", "cls8"), ("subspace", None)]
+)
+def test_a_runs_checkpoint_is_a_starting_point(photos, before, after, same_classes):
+    run(photos, "first", variant=before)
+    old, saved = load_checkpoint("first/ckpt.pt")
+    s = parse(["--weights", "first/ckpt.pt", *(["--variant", after] if after else [])])
+    new = new_model(s, saved["classes"] if same_classes else ["a", "b", "c"]).state_dict()
+    assert (s.variant, s.dim, s.image_size, s.layer) == (after or before, 24, 16, 2)
+    for name in ("cls_token", "blocks.1.mlp.fc1.weight", "head.weight", "spc.norm.bias"):
+        kept = {"head.weight": same_classes, "spc.norm.bias": after is None}.get(name, True)
+        assert name not in new or new[name].equal(old.state_dict()[name]) == kept, name
+
+
+def test_a_run_from_a_checkpoint_remembers_what_that_had_learned(checkpoint, photos, capsys):
+    arguments = ["--weights", str(checkpoint), "--dataset", str(photos), "--epochs", "1"]
+    train.main([*arguments, "--split-seed", "1", "--out", "second"])
+    assert "are copies of images that the model learns from" in capsys.readouterr().err
+
+
+def test_a_run_resumes_without_its_weights_file(reference, photos):
+    torch.save(reference.state_dict(), "w.pt")
+    arguments = ["--weights", "w.pt", "--heads", "2", "--variant", "cls", "--image-size", "16"]
+    arguments += ["--dataset", str(photos), "--epochs", "1", "--resume"]
+    train.main(arguments)
+    Path("w.pt").unlink()
+    assert train.train(parse(arguments))["out"].endswith("run1")
 
 
 def test_a_hugging_face_classifier(tmp_path):
@@ -106,7 +248,7 @@ def test_the_safetensors_reader_matches_the_package(tmp_path):
         for t in (torch.half, torch.bfloat16, torch.float, torch.double)
     }
     safetensors.torch.save_file(tensors, "w.safetensors", {"format": "pt"})
-    found = weights_convert._read(tmp_path / "w.safetensors")
+    found = weight_files.read_file(tmp_path / "w.safetensors")
     torch.testing.assert_close(found, tensors, atol=0, rtol=0)
 
 
@@ -121,7 +263,7 @@ def test_positions_are_resized_as_timm_does(reference, size, side):
 @pytest.mark.parametrize(
     "name",
     [
-        "blocks.0.ls1.gamma",
+        "blocks.0.ls3.gamma",
         "blocks.1.attn.q.weight",
         "cls_token.bias",
         "layernorm.bias",
@@ -154,15 +296,17 @@ def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkey
     folder, address = server
     content = safetensors.torch.save(reference.state_dict())
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(weights_convert, "_URL", f"{address}/w")
-    monkeypatch.setattr(weights_convert, "_SHA256", hashlib.sha256(content).hexdigest())
+    monkeypatch.setenv("HF_ENDPOINT", address + "/")
+    monkeypatch.setitem(weight_files.NAMED, "in21k", ("a/b", hashlib.sha256(content).hexdigest()))
+    monkeypatch.setitem(weight_files.SHAPES, "in21k", {})
+    (served := folder / "a/b/resolve/main/model.safetensors").parent.mkdir(parents=True)
 
-    (folder / "w").write_bytes(content[:-1])
-    assert "invalid hash" in fails(main, "--out", "a.pt")
+    served.write_bytes(content[:-1])
+    assert "wrong checksum" in fails(main, "--out", "a.pt")
     assert not list((tmp_path / "home").rglob("*.safetensors*"))
-    (folder / "w").write_bytes(content)
+    served.write_bytes(content)
     main(["--out", "a.pt"])
-    (folder / "w").unlink()
+    served.unlink()
     main(["--out", "b.pt"])
     assert_backbone(torch.load("b.pt"), reference)
     assert "exists" in fails(main, "--out", "b.pt")

@@ -81,7 +81,7 @@ def interface():
             key = f"{module.__name__}:{name}"
             if name.startswith("_"):
                 continue
-            if name.isupper() and not (inspect.ismodule(value) or callable(value)):
+            if f"\n{name} = " in inspect.getsource(module):  # a constant of its own
                 names[key] = None
             elif getattr(value, "__module__", None) == module.__name__:
                 names[key] = arguments(value)

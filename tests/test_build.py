@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, small_model
+from conftest import ROOT, python_blocks, small_model
 
 
 def call(*command):
@@ -61,7 +61,7 @@ def test_from_a_wheel_beside_another_evaluate():
     commands, packages = install(next(Path().glob("*.whl")))
     claimed = {p.stem for p in packages.iterdir() if p.suffix in ("", ".py")} - {"__pycache__"}
     assert claimed == {"rsvd", "svdvit", "weights_convert", "svdvit_scripts"}
-    for name in ("evaluate", "data", "train", "settings", "cache"):
+    for name in ("evaluate", "data", "train", "settings", "cache", "support"):
         (packages / name).mkdir()
         (packages / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
 
@@ -79,6 +79,16 @@ def test_from_a_wheel_beside_another_evaluate():
     again = shlex.split(printed[-1])
     assert Path(again[0]).name == "svdvit-evaluate"
     assert f"top-1 {json.loads(call(*again, '--json'))['top1']:.2f}%" in printed[0]
+
+    # The manual's page on Python, word for word, with the run that has just finished.
+    shutil.copytree(Path(again[1]).parent, "runs/demo")
+    shutil.copy(ROOT / "docs" / "cat.jpg", "photo.jpg")
+    Path("page.py").write_text(python_blocks("docs/python.md"), "utf-8")
+    answer = json.loads(call(commands / "svdvit-evaluate", again[1], "photo.jpg", "--json"))[0]
+    printed = call(commands / "python", "page.py")
+    label, percent = printed.split()[:2]
+    assert label == answer["label"]
+    assert float(percent[:-1]) / 100 == pytest.approx(answer["probability"], abs=0.01)
 
     torch.save(small_model(variant="cls").state_dict(), "in.pt")
     call(commands / "svdvit-convert", "in.pt", "--out", "out.pt")

@@ -1,0 +1,47 @@
+"""Draw a run's loss and accuracy, epoch by epoch.
+
+python -m experiments.curves runs/demo [MORE RUNS] --out curves.png
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from support.console import plain_errors
+
+
+def _figure(folders: list[Path]) -> Figure:
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    loss, accuracy = figure.subplots(1, 2)
+    for folder in folders:
+        path = folder / "metrics.jsonl"
+        if not path.is_file():
+            raise FileNotFoundError(f"{folder} has no metrics.jsonl. Give a run's folder.")
+        history = [json.loads(line) for line in path.read_bytes().splitlines()]
+        for axis, key in (loss, "loss"), (accuracy, "top1"):
+            known = [epoch for epoch in history if epoch.get(key) is not None]
+            axis.plot([e["epoch"] for e in known], [e[key] for e in known], ".-")
+    for axis, title in (loss, "Training loss"), (accuracy, "Top-1 on the scored images (%)"):
+        axis.set(title=title, xlabel="epoch")
+        axis.locator_params(axis="x", integer=True)
+    for text in loss.legend(loss.lines, [str(folder) for folder in folders]).texts:
+        text.set_parse_math(False)
+    return figure
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Draw runs' loss and accuracy curves.")
+    parser.add_argument("runs", nargs="+", type=Path, help="folders that train.py wrote")
+    parser.add_argument("--out", type=Path, required=True, help="the picture to write (required)")
+    args = parser.parse_args(argv)
+    with plain_errors():
+        figure = _figure(args.runs)
+        args.out.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(args.out, dpi=100)
+    print(f"Wrote {args.out}")
+
+
+if __name__ == "__main__":
+    main()

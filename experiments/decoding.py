@@ -1,0 +1,57 @@
+"""Does decoding a large JPEG at a reduced size change a trained model's answers?
+
+    python -m experiments.decoding ckpt.pt
+
+Some of the run's test photos are enlarged to 12 megapixels, and classified twice in float32: as
+evaluate.py reads them, and from all of their pixels.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+import data
+from experiments.loader import enlarged
+from support.console import plain_errors, progress
+from support.scored_images import choose
+from svdvit import load_checkpoint, preprocess
+
+
+@torch.no_grad()
+def _shifts(checkpoint: str, count: int) -> torch.Tensor:
+    """For each photo, the largest change in any class's probability."""
+    model, saved = load_checkpoint(checkpoint)
+    size, crop = model.config.image_size, saved["settings"]["crop"]
+    split, shifts = choose(saved, "test", None, None), []
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "large.jpg")
+        reduced = data.Photos(data.Split([path], [0], [], [path.name]), size, crop)
+        for i in progress(range(0, len(split), max(1, len(split) // count))[:count], "photos"):
+            photo = split.picture(i)
+            factor = (12e6 / photo.width / photo.height) ** 0.5
+            large = enlarged(photo, (round(factor * photo.width), round(factor * photo.height)))
+            large.save(path, quality=90)
+            both = [reduced[0, None][0], preprocess(data.read_image(path), size, crop)]
+            shifts.append(model(torch.stack(both)).softmax(1).diff(dim=0).abs().max())
+    return torch.stack(shifts)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Measure what reduced JPEG decoding changes.")
+    parser.add_argument("checkpoint", help="a ckpt.pt that train.py wrote")
+    parser.add_argument("--count", type=int, default=40, help="how many photos (default: 40)")
+    args = parser.parse_args(argv)
+    with plain_errors():
+        if args.count < 1:
+            raise ValueError("--count must be above 0.")
+        shifts = _shifts(args.checkpoint, args.count)
+    print(
+        f"On {len(shifts)} photos, a probability moves by {shifts.median():.4f} for the median "
+        f"photo, and by at most {shifts.max():.4f}."
+    )
+
+
+if __name__ == "__main__":
+    main()

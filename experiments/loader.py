@@ -1,0 +1,68 @@
+"""The benchmark's third table: our path from a JPEG to a tensor, against torchvision's."""
+
+import tempfile
+import time
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import datasets, transforms
+
+import data
+from experiments.markdown import table
+from experiments.timing import race, ratio
+
+PHOTO = Path(__file__).parent.parent / "docs" / "cat.jpg"
+SIZES = {(4000, 3000): 2, (500, 375): 64}  # and how many photos make a round
+
+
+def enlarged(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """With a sensor's grain, without which the JPEG would be far easier than a real one."""
+    pixels = np.asarray(photo.resize(size, Image.Resampling.BICUBIC))
+    grain = 4 * np.random.default_rng(0).standard_normal((*pixels.shape[:2], 1), np.float32)
+    return Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8))
+
+
+def compare(rounds: int, image_size: int) -> str:
+    crops = {
+        "central": [
+            transforms.Resize(round(image_size / 0.875)),
+            transforms.CenterCrop(image_size),
+        ],
+        "random": [transforms.RandomResizedCrop(image_size), transforms.RandomHorizontalFlip()],
+    }
+    scaling = [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
+    rows = []
+    for size, photos in SIZES.items():
+        with tempfile.TemporaryDirectory() as root:
+            (path := Path(root, "cat", "cat.jpg")).parent.mkdir()
+            enlarged(data.read_image(PHOTO), size).save(path, quality=90)
+            for crop, steps in crops.items():
+                theirs = datasets.ImageFolder(root, transforms.Compose(steps + scaling))
+                ours = data.Photos(data.load(root)[0], image_size, 0.875, crop == "random")
+                jobs = {
+                    "theirs": partial(from_torchvision, theirs, photos, count()),
+                    "ours": partial(from_photos, ours, photos, count()),
+                }
+                times = race(jobs, rounds, torch.device("cpu"), time.process_time)
+                each = [f"{1000 * np.median(t) / photos:.1f}" for t in times.values()]
+                name = f"{size[0]} × {size[1]}, {path.stat().st_size / 1e6:.2f} MB"
+                rows.append([name, crop, *each, ratio(times["theirs"], times["ours"])])
+    return table(["Photo", "Crop", "ImageFolder, CPU ms", "Ours, CPU ms", "Speed-up"], rows)
+
+
+def from_photos(dataset: data.Photos, photos: int, seeds: Any) -> None:
+    torch.stack([dataset[0, next(seeds)][0] for _ in range(photos)])
+
+
+def from_torchvision(dataset: Any, photos: int, seeds: Any) -> None:
+    """With the same seeds, it draws the same crops."""
+    tensors = []
+    for _ in range(photos):
+        torch.default_generator.manual_seed(next(seeds))
+        tensors.append(dataset[0][0])
+    torch.stack(tensors)

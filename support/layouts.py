@@ -1,0 +1,160 @@
+"""A user's folder -> its photos, their classes and its splits. docs/data.md has the rules."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from support.console import note
+
+# HEIC is listed so that such photos get an error, where leaving them out would hide the loss.
+SUFFIXES = ".jpg .jpeg .jpe .jfif .png .gif .webp .bmp .tif .tiff .ppm .pgm .avif .heic .heif"
+IMAGE_SUFFIXES = frozenset(SUFFIXES.split())
+TRAIN_WORDS = ("train", "training", "trainset", "trainval")
+TEST_WORDS = ("test", "val", "valid", "validation", "testing", "testset", "eval")  # best first
+FILLER_WORDS = ("images", "image", "imgs", "img", "photos", "data", "dataset", "set")
+
+
+class Listing(NamedTuple):
+    """What a reader finds: the fields of `data.Split`."""
+
+    sources: list[Any]
+    labels: list[int]
+    classes: list[str]
+    names: list[str]
+    banner: int = 0
+
+
+def text(name: str) -> str:
+    """macOS spells é as two characters and others as one. A name must match across systems."""
+    return unicodedata.normalize("NFC", name)
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's contents in order, without the litter that systems leave."""
+    found = [e for e in os.scandir(folder) if not e.name.startswith((".", "__MACOSX", "@eaDir"))]
+    return sorted(found, key=lambda entry: text(entry.name))
+
+
+def walk(folder: Path, visited: dict[str, Path] | None = None) -> Iterator[Path]:
+    """The image files in and below a folder, in order."""
+    visited = {} if visited is None else visited
+    if (first := visited.setdefault(os.path.realpath(folder), folder)) != folder:
+        raise ValueError(f"{folder} is {first} again, through a link. Remove the link.")
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from walk(folder / entry.name, visited)
+        elif os.path.splitext(entry.name)[1].lower() in IMAGE_SUFFIXES:
+            yield folder / entry.name
+
+
+def list_images(folder: Path) -> list[Path]:
+    """The image files in and below a folder, in order."""
+    return list(walk(folder))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Those that hold an image, at any depth."""
+    found = (folder / entry.name for entry in entries(folder) if entry.is_dir())
+    return [path for path in found if any(walk(path))]
+
+
+def from_pairs(
+    pairs: list[tuple[Path, int]], classes: list[str], root: Path, banner: int = 0
+) -> Listing:
+    names = [text(path.relative_to(root).as_posix()) for path, _ in pairs]
+    return Listing([path for path, _ in pairs], [int(i) for _, i in pairs], classes, names, banner)
+
+
+def class_folders(folder: Path, root: Path) -> Listing:
+    """Each subfolder is a class. Photos are named by their path from `root`."""
+    pairs, loose = [], 0
+    for entry in entries(folder):
+        if entry.is_dir():
+            pairs += [(file, text(entry.name)) for file in walk(folder / entry.name)]
+        else:
+            loose += Path(entry.name).suffix.lower() in IMAGE_SUFFIXES
+    if not pairs:
+        raise no_classes(folder, root)
+    if loose:
+        note(f"{loose:,} photos in {folder} are in no class folder, and are left out.")
+    classes = sorted({name for _, name in pairs})
+    number = {name: i for i, name in enumerate(classes)}
+    return from_pairs([(file, number[name]) for file, name in pairs], classes, root)
+
+
+def no_classes(folder: Path, root: Path) -> ValueError:
+    return ValueError(
+        f"{folder} has no class folders with images, like {folder / 'gull' / '1.jpg'}."
+        + csv_advice(root)
+    )
+
+
+def csv_advice(root: Path) -> str:
+    if not root.is_dir() or not any(e.name.lower().endswith(".csv") for e in entries(root)):
+        return ""
+    return " Labels in a CSV file aren't read: move each photo into a folder named for its label."
+
+
+def role(folder: Path) -> tuple[str | None, list[str]]:
+    """The word of a folder's name that would make it a split, and the words that say of what:
+    `seg_train` gives ("train", ["seg"]), and `contest` gives None."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
+    found = next((word for word in words if word in TRAIN_WORDS + TEST_WORDS), None)
+    return found, [word for word in words if word != found and word not in FILLER_WORDS]
+
+
+def inside(split: Path) -> Path:
+    """Unzipping often doubles a folder, as in seg_train/seg_train."""
+    return split / split.name if subfolders(split) == [split / split.name] else split
+
+
+def find_splits(root: Path) -> tuple[list[Path], list[Path]]:
+    """The folders that are training and test splits. Both are empty if all are classes.
+
+    `train` beside `bus` is a class, and so are `bullet_train` and `test_tube`. It takes a pair of
+    names that agree but for the one word, or else a bare split's name with folders inside it.
+    """
+    named = {root / e.name: role(root / e.name) for e in entries(root) if e.is_dir()}
+    named = {path: words for path, words in named.items() if words[0] and any(walk(path))}
+    if not named:
+        return [], []
+    trains = [path for path, (word, _) in named.items() if word in TRAIN_WORDS]
+    tests = [path for path in named if path not in trains]
+    tests.sort(key=lambda p: (p.name.lower() != named[p][0], TEST_WORDS.index(str(named[p][0]))))
+    trains = [path for path in trains if path.name.lower() == "train"] or trains
+    pairs = [(a, b) for a in trains for b in tests if named[a][1] == named[b][1]]
+    if pairs:
+        paired = {path for pair in pairs for path in pair}
+        return [a for a in trains if a in paired], [b for b in tests if b in paired]
+    only_these = len(named) == len(subfolders(root))
+    if only_these and csv_advice(root):
+        return trains, tests
+    nested = {path for path in named if (only_these or not named[path][1]) and subfolders(path)}
+    return [a for a in trains if a in nested], [b for b in tests if b in nested]
+
+
+def read_folder(root: Path) -> tuple[Listing, Listing | None]:
+    """The training photos, and the test photos if the folder sets any apart."""
+    trains, tests = find_splits(root)
+    if not trains and not tests:
+        return class_folders(root, root), None
+    others = [path for path in subfolders(root) if path not in trains + tests]
+    paired = len(trains) == 1 and any(role(path)[1] == role(trains[0])[1] for path in tests)
+    if not paired and (len(trains) != 1 or tests or others):
+        split = (trains + tests)[0]
+        raise ValueError(
+            f"{split} looks like a split, not a class, but {root} holds "
+            f"{', '.join(path.name for path in subfolders(root)[:6])}. Name one split train and "
+            f"one test, or give --dataset {split}." + csv_advice(root)
+        )
+
+    train = class_folders(inside(trains[0]), root)
+    test = next((path for path in tests if subfolders(inside(path))), None)
+    for path in tests + others:
+        if path != test:
+            reason = "" if subfolders(inside(path)) else ", since it has no class folders"
+            note(f"{path} is not used{reason}.")
+    return train, class_folders(inside(test), root) if test else None

@@ -1,0 +1,131 @@
+"""A dataclass's fields as flags and YAML keys.
+
+Both arrive as text and go through `convert`, so they accept the same spellings, and YAML can't
+make `1e-4` a string or a folder named `no` a boolean.
+"""
+
+import argparse
+import difflib
+import inspect
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, NoReturn, get_args
+
+import yaml
+
+MAX_YAML_BYTES = 1_000_000  # also once its aliases are written out
+MAX_YAML_DEPTH = 20
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+Choices = Mapping[str, Sequence[str]]
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See --help.")  # One line, in place of a page of usage.
+
+
+def given(schema: type, argv: list[str] | None, choices: Choices) -> dict[str, Any]:
+    """Only the values that a command line and its YAML file name."""
+    flags = vars(parser(schema, choices).parse_args(argv))
+    path = flags.pop("config", None)
+    from_file = convert(schema, read_yaml(path), f"{path}: ") if path else {}
+    return from_file | convert(schema, flags)
+
+
+def parser(schema: type, choices: Choices) -> Parser:
+    """A flag for each field. Its help is the comment at the end of the field's line, if any."""
+    result = Parser(
+        description="Train an SVD-ViT. Every flag is also a YAML key.",
+        usage="%(prog)s [--config FILE] [flags]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    result.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
+    source = "".join(inspect.getsource(c) for c in reversed(schema.__mro__) if is_dataclass(c))
+    comments = dict(re.findall(r"^ +(\w+): .*  # (.*)$", source, re.MULTILINE))
+    for field in fields(schema):
+        text = comments.get(field.name, "").replace("%", "%%")
+        if field.name in choices:
+            text += f": {', '.join(choices[field.name])}"
+        text += f" (default: {'unset' if field.default is None else field.default})"
+        flag = "--" + field.name.replace("_", "-")
+        if field.type is bool:
+            result.add_argument(flag, help=text, action=argparse.BooleanOptionalAction)
+        else:
+            result.add_argument(flag, help=text, metavar="X")
+    return result
+
+
+def convert(schema: type, texts: dict[str, Any], where: str = "") -> dict[str, Any]:
+    """Give each value its field's type."""
+    types: dict[str, Any] = {field.name: field.type for field in fields(schema)}
+    values = {}
+    for name, raw in texts.items():
+        if name not in types:
+            near = difflib.get_close_matches(name.lower(), types, 1)
+            hint = f"Did you mean {near[0]}?" if near else "See --help."
+            raise ValueError(f"{where}there is no setting {name!r}. {hint}")
+        kind, *optional = get_args(types[name]) or [types[name]]
+        unset = optional and str(raw).lower() in ("", "null", "~")
+        try:
+            values[name] = None if unset else typed(kind, raw)
+        except (ValueError, KeyError):
+            raise ValueError(f"{where}{name} must be {WANTED[kind]}, not {raw!r:.80}.") from None
+    return values
+
+
+def typed(kind: type, raw: Any) -> Any:
+    if raw == "" or isinstance(raw, list | dict):
+        raise ValueError
+    value = BOOLEANS[str(raw).lower()] if kind is bool else kind(str(raw))
+    if kind is float and not math.isfinite(value):
+        raise ValueError
+    return value
+
+
+def read_yaml(name: str | Path) -> dict[str, Any]:
+    """A file's keys, with every value as text, or as lists and dictionaries of text."""
+    path = Path(name).expanduser()
+    if not path.exists():  # `configs/demo.yaml` works from any folder.
+        path = Path(__file__).parent.parent / name
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no settings file {name}.")
+    too_large = ValueError(
+        f"{name} is too large for settings: the limits are {MAX_YAML_BYTES:,} bytes, with any "
+        f"aliases written out, and {MAX_YAML_DEPTH} levels of nesting."
+    )
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise too_large
+    size = 0
+
+    def plain(node: Any, depth: int) -> Any:
+        nonlocal size
+        size += 1 + len(node.value)
+        if size > MAX_YAML_BYTES or depth > MAX_YAML_DEPTH:
+            raise too_large
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item, depth + 1) for item in node.value]
+        mapping = {}
+        for key_node, value_node in node.value:
+            key = str(plain(key_node, depth + 1)).replace("-", "_")
+            if key in mapping:  # Which of the two was meant?
+                raise yaml.YAMLError(f"{key} is set again on line {key_node.start_mark.line + 1}")
+            mapping[key] = plain(value_node, depth + 1)
+        return mapping
+
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        if not isinstance(root, yaml.MappingNode):  # An empty file too: it would start 50 epochs.
+            raise ValueError(f"{name} must hold lines like `epochs: 10`.")
+        return plain(root, 0)
+    except RecursionError:
+        raise too_large from None
+    except yaml.YAMLError as error:
+        reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise ValueError(f"{name} is not valid YAML: {reason}") from error

@@ -1,0 +1,51 @@
+"""A drawn data set, where the true foreground is known and there is nothing to download."""
+
+import random
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from support.layouts import Listing
+
+# A class is an outline with so many corners, filled with stripes in a direction of its own.
+# Colour, size, place, tilt and background say nothing about it.
+SHAPES = {"disc": 24, "square": 4, "triangle": 3, "hexagon": 6}
+
+
+def draw_shape(seed: int) -> tuple[Image.Image, Image.Image]:
+    """A 64 × 64 picture of class `seed % 4`, and its true mask."""
+
+    def colour(rng: random.Random) -> tuple[int, ...]:
+        return tuple(rng.randrange(256) for _ in range(3))
+
+    rng = random.Random(f"background {seed}")
+    image = Image.new("RGB", (64, 64), colour(rng))
+    pen = ImageDraw.Draw(image)
+    for _ in range(6):
+        x, y, x2, y2 = (rng.randrange(64) for _ in range(4))
+        radius, corners = rng.randint(3, 9), rng.choice([3, 4, 6, 24])
+        pen.regular_polygon((x, y, radius), corners, x2 * 6, colour(rng))
+        pen.line((y, x2, y2, x), colour(rng), width=2)
+
+    rng, label = random.Random(f"object {seed}"), seed % len(SHAPES)
+    radius = rng.randint(14, 22)
+    circle = (rng.randint(radius, 64 - radius), rng.randint(radius, 64 - radius), radius)
+    mask = Image.new("L", (64, 64))
+    corners = list(SHAPES.values())[label]
+    ImageDraw.Draw(mask).regular_polygon(circle, corners, rng.randrange(360), 255)
+    row, column = np.indices((64, 64))
+    stripes = [row, row + column, row - column, column][label] // 2 % 2
+    base, contrast = np.array(colour(rng)), rng.randint(2, 50)  # Faint stripes are the hard cases.
+    inks = np.stack([base - contrast, base + contrast]).clip(0, 255).astype(np.uint8)
+    image.paste(Image.fromarray(inks[stripes]), mask=mask)
+    return image, mask
+
+
+def listings() -> tuple[Listing, Listing]:
+    """4,000 pictures for training and 1,000 for testing. A picture's source is its seed."""
+
+    def listing(seeds: range) -> Listing:
+        labels = [seed % len(SHAPES) for seed in seeds]
+        return Listing(list(seeds), labels, list(SHAPES), [f"shapes/{seed}" for seed in seeds])
+
+    return listing(range(4000)), listing(range(4000, 5000))

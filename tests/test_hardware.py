@@ -1,0 +1,96 @@
+import multiprocessing
+import os
+from unittest.mock import Mock
+
+import pytest
+import torch
+from conftest import fails, flags, small_model
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import train
+from support import hardware
+from svdvit import VARIANTS
+
+
+def test_a_precision_that_the_device_lacks_becomes_float32(capsys):
+    assert hardware.pick_precision("float16", torch.device("cpu")) == "float32"
+    assert "no native float16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "expected"),
+    [
+        ({"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, "bfloat16"),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, "bfloat16"),
+        ({"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, "float32"),
+        ({"cpu_name": "AMD Ryzen", "avx512_bf16": False, "amx_bf16": False}, "float32"),
+        ({"cpu_name": "Apple M1"}, "float32"),
+    ],
+)
+def test_a_cpu_uses_bfloat16_only_where_it_is_faster(monkeypatch, capabilities, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
+    assert hardware.native_precision(torch.device("cpu")) == expected
+
+
+def test_an_older_pytorch_uses_float32_on_a_cpu(monkeypatch):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert hardware.native_precision(torch.device("cpu")) == "float32"
+
+
+@pytest.mark.parametrize(
+    "cores, method, expected",
+    [(2, "fork", 2), (4, "fork", 4), (32, "fork", 8), (32, "spawn", 2), (32, "forkserver", 2)],
+)
+def test_workers_follow_the_cores_that_we_may_use(monkeypatch, cores, method, expected):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda _: method)
+    assert hardware.pick_workers(None, torch.device("cuda")) == expected
+    assert hardware.pick_workers(None, torch.device("cpu")) == 0
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps", "cpu"])
+def test_copies_are_non_blocking_on_cuda_alone(kind):
+    hardware.move(tensor := Mock(), torch.device(kind))
+    assert tensor.to.call_args.kwargs == {"non_blocking": kind == "cuda"}
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA error"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 5.10 GB)"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+)
+def test_every_device_runs_out_of_memory_in_the_same_words(photos, monkeypatch, error):
+    monkeypatch.setattr(train._Learner, "step", Mock(side_effect=error))
+    assert "Lower --micro-batch" in fails(train.main, *flags(photos, "run"))
+
+
+def test_the_device_and_a_cpus_prospects_come_before_any_download(monkeypatch, capsys):
+    monkeypatch.setattr("support.datasets.download", Mock(side_effect=OSError("downloading")))
+    assert "downloading" in fails(train.main, "--device", "cpu")
+    first, second = capsys.readouterr().err.splitlines()
+    assert first.startswith("spc on cpu in") and "--config configs/quick.yaml" in second
+
+
+def trace_on_cuda(model):
+    """Fake tensors have a device and a shape but no numbers, so they need no GPU."""
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        state = {k: torch.empty(v.shape, device="cuda") for k, v in model.state_dict().items()}
+        return torch.func.functional_call(model, state, torch.empty(2, 3, 16, 16, device="cuda"))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_stays_on_a_cuda_device(variant, training):
+    logits = trace_on_cuda(small_model(variant=variant).train(training))
+    assert (logits.device.type, logits.shape) == ("cuda", (2, 5))
+
+
+def test_the_trace_catches_a_planted_cpu_tensor(monkeypatch):
+    eye = torch.eye
+    monkeypatch.setattr(torch, "eye", lambda size, device: eye(size))
+    with pytest.raises(RuntimeError, match="device"):
+        trace_on_cuda(small_model())

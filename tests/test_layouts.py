@@ -1,0 +1,149 @@
+import gc
+import shutil
+import sys
+import time
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from conftest import birds, fails, flags, make_photos, noise_photos
+
+import data
+import train
+
+
+def test_litter_is_neither_class_nor_image(photos):
+    for name in (
+        ".ipynb_checkpoints/a.jpg",
+        "__MACOSX/gull/._a.jpg",
+        "gull/._a.jpg",
+        ".DS_Store",
+        "gull/Thumbs.db",
+        "gull/notes.txt",
+        "notes.txt",
+        "docs/notes.txt",
+        "gull/.ipynb_checkpoints/0-checkpoint.png",
+    ):
+        (photos / name).parent.mkdir(parents=True, exist_ok=True)
+        (photos / name).write_text("litter")
+    shutil.copy(photos / "gull/0.png", photos / "gull/Möwe 1.JPG")
+    split, test = data.load(str(photos))
+    assert (split.classes, Counter(split.labels), test) == (
+        ["gull", "tern", "wren"],
+        {0: 8, 1: 7, 2: 7},
+        None,
+    )
+
+
+@pytest.mark.parametrize("name", ["test", "val", "Test"])
+def test_labels_are_matched_by_name(tmp_path, name):
+    make_photos(tmp_path / "train", ["auk", "gull", "möwe"])
+    make_photos(tmp_path / name, [unicodedata.normalize("NFD", "möwe")])
+    assert data.load(".")[1].labels == [2] * 7
+    make_photos(tmp_path / name, ["dodo"])
+    with pytest.raises(ValueError, match="'dodo', which is not among the training classes"):
+        data.load(".")
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    make_photos(tmp_path, ["bus", "train"])
+    assert data.load(".")[0].classes == ["bus", "train"]
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Training", "Test"),
+        ("train", "eval"),
+        ("trainSet", "valSet"),
+        ("Train Images", "Validation"),
+        ("birds-train-2024", "birds-test-2024"),
+    ],
+)
+def test_splits_by_other_names(first, second, capsys):
+    birds(f"set/{first}")
+    birds(f"set/{second}", count=3)
+    noise_photos("set/seg_pred")
+    training, test = data.load("set")
+    assert (training.classes, len(training), len(test)) == (["gull", "tern"], 20, 6)
+    assert "seg_pred is not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [["contest", "train", "valley"], ["bullet_train", "test_tube"], ["bus", "test"], ["a", "b/c"]],
+)
+def test_classes_that_only_sound_like_splits(classes):
+    noise_photos(*(f"set/{name}" for name in classes))
+    training, test = data.load("set")
+    assert (training.classes, test) == ([name.partition("/")[0] for name in classes], None)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [("train_images", "test_images"), ("train", "test"), ("images",), ("a_train", "test")],
+)
+def test_labels_in_a_csv_file_are_refused(folders):
+    noise_photos(*(f"set/{name}" for name in folders))
+    Path("set/train.csv").write_text("image,label")
+    message = fails(train.main, *flags("set", "run"))
+    assert "CSV file aren't read" in message and "folder named for its label" in message
+
+
+@pytest.mark.parametrize(
+    "roots", [("train", "holdout"), ("test", "val"), ("a_train", "b_train"), (".", "test")]
+)
+def test_an_ambiguous_layout_says_what_was_found_and_what_to_type(roots):
+    birds(*(f"set/{root}" for root in roots))
+    with pytest.raises(ValueError, match=f"holds .*{roots[1]}.* or give --dataset set"):
+        data.load("set")
+
+
+def test_an_unlabelled_test_folder_gives_way(capsys):
+    birds("set/train")
+    noise_photos("set/test")
+    assert data.load("set")[1] is None
+    birds("set/valid", count=2)
+    train.main(flags("set", "run"))
+    said = capsys.readouterr().err
+    assert "test is not used, since it has no class folders" in said
+    assert f"scoring 4: those in {Path('set/valid')}" in said and "(gull, tern)" in said
+
+
+def test_photos_in_no_class_are_counted(capsys):
+    birds("set")
+    noise_photos("set", count=7)
+    assert len(data.load("set")[0]) == 20
+    assert "7 photos in set are in no class folder" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need special rights on Windows")
+@pytest.mark.parametrize("targets", [["."], [".", "."], [".."]])
+def test_a_link_loop_is_named(targets):
+    birds("set")
+    for i, target in enumerate(targets):
+        Path(f"set/gull/again{i}").symlink_to(target)
+    with pytest.raises(ValueError, match=r"again0.* again, through a link"):
+        data.load("set")
+
+
+def test_listing_and_splitting_grow_linearly():
+    def seconds(classes):
+        for i in range(classes):
+            (folder := Path(f"{classes}/{i}")).mkdir(parents=True)
+            for j in range(5):
+                (folder / f"{j}.jpg").touch()
+        times = []
+        for _ in range(3):
+            began = time.process_time()
+            data.hold_out(data.load(str(classes))[0].labels, 0.2, 0)
+            times.append(time.process_time() - began)
+        return min(times)
+
+    gc.disable()  # Its pauses depend on what other tests have left in memory.
+    try:
+        assert seconds(5000) < 20 * seconds(500)
+    finally:
+        gc.enable()
