@@ -41,9 +41,16 @@ _Figures = dict[tuple[int | None, str], dict[str, Tensor]]  # (layer, measure): 
 _View = Callable[[int], Pair]
 
 
-def _observe(model: SVDViT, view: _View, count: int, precision: str) -> dict[Any, Tensor]:
+def _observe(
+    model: SVDViT, view: _View, count: int, precision: str, args: argparse.Namespace
+) -> dict[Any, Tensor]:
     """One pass over the images, keeping the few numbers per patch that the measures need."""
     c, device = model.config, model.pos_embed.device
+    mask_layer = mask.mask_layer(c) if args.mask_layer is None else args.mask_layer
+    if not 0 <= mask_layer <= c.depth or args.mask_rank < 1 or args.mask_rounds < 0:
+        raise ValueError(
+            f"the mask needs a layer from 0 to {c.depth}, a rank, and 0 or more rounds."
+        )
     kept: dict[Any, list[Tensor]] = defaultdict(list)
     for batch in progress(torch.arange(count).split(4), "maps"):
         pairs = [view(i) for i in batch.tolist()]
@@ -54,8 +61,8 @@ def _observe(model: SVDViT, view: _View, count: int, precision: str) -> dict[Any
             images = torch.stack([models.whole(photo, c.image_size) for photo, _ in pairs])
             layers = list(model.inspect_all(images.to(device)))
             kept["logits"].append(model.finish(layers[-1].tokens, c.depth).float().cpu())
-        patches = layers[mask.mask_layer(c)].tokens[:, -c.patches :]
-        kept["score"].append(mask.foreground_score(patches))
+        patches = layers[mask_layer].tokens[:, -c.patches :]
+        kept["score"].append(mask.foreground_score(patches, args.mask_rank, args.mask_rounds))
         for layer, seen in enumerate(layers):
             lengths = seen.tokens[:, -c.patches :].norm(dim=-1).cpu()
             kept[layer, "length"].append(lengths / lengths.median(1, True).values)
@@ -128,13 +135,14 @@ def _swapped(
     return torch.cat(logits)
 
 
-def _measure(subject: models.Subject, photos: Scenes, device: torch.device) -> _Figures:
+def _measure(subject: models.Subject, photos: Scenes, args: argparse.Namespace) -> _Figures:
+    device = hardware.pick_device(args.device)
     model, saved = subject.model.to(device), subject.saved
     precision = hardware.native_precision(device)
     if saved:
         precision = hardware.pick_precision(saved["precision"], device)
     view = partial(photos.view, size=model.config.image_size, crop=subject.crop)
-    got = _observe(model, view, len(photos), precision)
+    got = _observe(model, view, len(photos), precision, args)
 
     figures: _Figures = {}
     for layer in range(model.config.depth + 1):
@@ -211,7 +219,7 @@ def _chosen_scenes(args: argparse.Namespace) -> Scenes:
 
 @torch.no_grad()
 def _run(args: argparse.Namespace) -> None:
-    photos, device = _chosen_scenes(args), hardware.pick_device(args.device)
+    photos = _chosen_scenes(args)
     groups: dict[str, tuple[str, dict[Any, _Figures]]] = {}
     for subject in models.load(args.checkpoint, args.weights):
         name, recipe = subject.name, subject.saved.get("settings", {})
@@ -220,9 +228,7 @@ def _run(args: argparse.Namespace) -> None:
             key += "'"  # The same seed again, such as another epoch, is another model.
         if any(name == taken for taken, _ in groups.values()):
             name += f" ({len(groups) + 1})"
-        groups.setdefault(key, (name, {}))[1][recipe.get("seed")] = _measure(
-            subject, photos, device
-        )
+        groups.setdefault(key, (name, {}))[1][recipe.get("seed")] = _measure(subject, photos, args)
 
     rows = _summarize({name: [seeds[s] for s in sorted(seeds)] for name, seeds in groups.values()})
     rows = [row for row in rows if not args.layers or row["layer"] in (None, *args.layers)]
@@ -245,6 +251,9 @@ def main(argv: list[str] | None = None) -> None:
     add("--last", type=int, help="the last image to use (default: the last there is)")
     add("--every", type=int, default=1, help="use every so many images (default: 1)")
     add("--layers", type=int, nargs="+", help="the layers to print (default: all)")
+    add("--mask-layer", type=int, help="whose tokens make the mask (default: a third of the depth)")
+    add("--mask-rank", type=int, default=8, help="the mask's singular vectors (default: 8)")
+    add("--mask-rounds", type=int, default=3, help="times the mask is fed back (default: 3)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--json", action="store_true", help="print JSON (default: a Markdown table)")
     models.add_weights_flag(parser)

@@ -15,3 +15,17 @@ def test_the_mask_finds_an_off_centre_object_despite_an_artifact():
 
 def test_a_blank_image_has_no_foreground():
     assert mask.foreground_score(torch.zeros(1, 16, 8)).equal(torch.zeros(1, 16))
+
+
+def test_the_score_is_the_literal_rule_on_tokens_of_low_rank():
+    torch.manual_seed(0)
+    tokens = torch.randn(1, 49, 6) @ torch.randn(6, 32)
+    x = torch.nn.functional.normalize(tokens[0])
+    similarity, guess = (x - x.mean(0)) @ (x - x.mean(0)).T, mask.center_prior(7)
+    for rounds in range(3):
+        score = similarity @ guess
+        score = (score - score.min()) / (score.max() - score.min())
+        torch.testing.assert_close(
+            mask.foreground_score(tokens, 8, rounds)[0], score, atol=1e-3, rtol=0
+        )
+        guess = (score > 2 / 3).float()
