@@ -6,5 +6,5 @@ save_every: 10
 weights: [dinov2-small, in21k]
 dataset: [cars, cub, food101]
 variant: [cls, mean, covariance, subspace]
-head_lr: [4e-3, 2e-2, 1e-1]
+head_lr: [8e-4, 4e-3, 2e-2]
 label_smoothing: [0, 0.3]

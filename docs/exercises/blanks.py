@@ -1,0 +1,62 @@
+"""Five exercises. Replace each `raise NotImplementedError`, and then run, from the checkout:
+
+python -m docs.exercises.check
+"""
+
+import torch  # noqa: F401
+from torch import Tensor, nn
+
+from svdvit import Config
+
+
+def patches(image: Tensor, side: int) -> Tensor:
+    """1. Cut an image (3, height, width) into squares of `side` pixels: (N, 3 * side * side).
+
+    The squares go row by row, and each is `image[:, its rows, its columns].flatten()`.
+    Two loops and `torch.stack` will do. (Tutorial, step 1.)
+    """
+    raise NotImplementedError
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """2. One attention head. All three are (T, D), and so is the result.
+
+    Use only matrix products and softmax. (Step 2.)
+    """
+    raise NotImplementedError
+
+
+def leading_vectors(x: Tensor, rank: int) -> Tensor:
+    """3. The first `rank` left singular vectors of x (T, C), as the columns of (T, rank).
+
+    You may take an exact SVD only of a matrix with at most 2 * rank rows. Here the singular values
+    fall slowly, so you will need about ten power iterations. (Step 5.)
+    """
+    raise NotImplementedError
+
+
+def without_signs(v: Tensor, p: Tensor) -> Tensor:
+    """4. V Vᵀ P, for v (C, n) and p (C, 4): a description of V that no sign can change.
+
+    C is 200,000 here, so V Vᵀ itself would fill 160 GB. Don't form it. (Step 12.)
+    """
+    raise NotImplementedError
+
+
+class MyPooling(nn.Module):
+    """5. Add your own pooling, and compare it over seeds.
+
+    It gets [CLS] and the N patches, (batch, 1 + N, C). It returns any number n of summary tokens,
+    followed by the patches as they were: (batch, n + N, C). You might try each feature's maximum
+    over the patches, the mean of each quarter of the image, or learned queries. (Step 8.)
+
+    When it passes, `python -m docs.exercises.check --compare` trains it beside [CLS]. Guess first:
+    will the difference be larger than that between two seeds? To keep it for train.py, move the
+    class to svdvit.py, and add the line `"mine": MyPooling,` to `POOLINGS` there.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()  # Any layers go here. C is `config.dim`, and N is `config.patches`.
+
+    def forward(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
