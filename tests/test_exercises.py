@@ -33,5 +33,5 @@ def test_the_comparison_trains_both_over_three_seeds(photos, monkeypatch, capsys
     monkeypatch.setitem(svdvit.POOLINGS, "mine", None)  # so that it is taken out again
     check.main(["--solutions", "--compare", *flags(photos, None)])
     out, said = capsys.readouterr()
-    assert (said.count("mine on cpu"), said.count("cls on cpu")) == (3, 3)
+    assert (said.count("Training mine"), said.count("Training cls")) == (3, 3)
     assert "mine minus cls" in out

@@ -47,8 +47,10 @@ class MyPooling(nn.Module):
     """5. Add your own pooling, and compare it over seeds.
 
     It gets [CLS] and the N patches, (batch, 1 + N, C). It returns any number n of summary tokens,
-    followed by the patches as they were: (batch, n + N, C). You might try each feature's maximum
-    over the patches, the mean of each quarter of the image, or learned queries. (Step 8.)
+    followed by the patches as they were: (batch, n + N, C). [CLS] may stay as one of the n.
+
+    You might try each feature's maximum over the patches, the mean of each quarter of the image,
+    or learned queries. (Step 8.)
 
     When it passes, `python -m docs.exercises.check --compare` trains it beside [CLS]. Guess first:
     will the difference be larger than that between two seeds? To keep it for train.py, move the

@@ -2,8 +2,10 @@
 
 import argparse
 import csv
+import io
 import sys
 import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -37,7 +39,7 @@ def same(found: Any, wanted: Tensor, hint: str) -> None:
 
 def check_patches(answers: Any) -> None:
     image = torch.randn(3, 8, 12)
-    hint = "the shape is right, but not the order. Does each row hold one square's pixels?"
+    hint = "the order is wrong. Is each row one square, and do they go row by row?"
     same(answers.patches(image, 4), F.unfold(image, 4, stride=4).T, hint)
 
 
@@ -50,7 +52,8 @@ def check_attention(answers: Any) -> None:
 
 def check_leading_vectors(answers: Any) -> None:
     left, right = (torch.linalg.qr(torch.randn(rows, 60)).Q for rows in (60, 90))
-    x, svd = left * 0.9 ** torch.arange(60) @ right.T, torch.linalg.svd
+    spectrum = torch.cat([torch.tensor([30.0]), 0.9 ** torch.arange(59)])  # with an artifact
+    x, svd = left * spectrum @ right.T, torch.linalg.svd
 
     def small_svd(matrix: Tensor, *arguments: Any, **options: Any) -> Any:
         expect(min(matrix.shape) <= 8, "that SVD is too large. Take it of B = Qᵀ X.")
@@ -65,10 +68,11 @@ def check_leading_vectors(answers: Any) -> None:
 
 
 def check_without_signs(answers: Any) -> None:
-    for rows in (20, 200_000):
+    hint = "that is not V Vᵀ P. (V Vᵀ) P and V (Vᵀ P) are equal: which bracket is small?"
+    for rows in (20, 200_000):  # A small one first, in case the answer does form V Vᵀ.
         v, p = torch.linalg.qr(torch.randn(rows, 3)).Q, torch.randn(rows, 4)
         wanted = v @ torch.linalg.lstsq(v, p).solution  # what of P lies in the span of V
-        same(answers.without_signs(v * torch.tensor([1, -1, 1]), p), wanted, "that is not V Vᵀ P.")
+        same(answers.without_signs(v * torch.tensor([1, -1, 1]), p), wanted, hint)
 
 
 def check_my_pooling(answers: Any) -> None:
@@ -113,12 +117,16 @@ def compare(answers: Any, flags: list[str]) -> None:
     for variant, seeds in correct.items():
         for seed in range(3):
             with tempfile.TemporaryDirectory() as out:
+                print(f"Training {variant}, seed {seed}", file=sys.stderr)
                 run = ["--variant", variant, "--seed", str(seed), "--out", out]
-                train.train(settings.parse(recipe + run))
+                with redirect_stderr(io.StringIO()):
+                    train.train(settings.parse(recipe + run))
                 with open(Path(out, "predictions.csv"), encoding="utf-8") as file:
                     seeds.append([100 * int(row["correct"]) for row in csv.DictReader(file)])
     for variant, seeds in correct.items():
-        print(f"{variant}, top-1 by seed: {', '.join(f'{np.mean(each):.1f}' for each in seeds)}")
+        print(
+            f"{variant}, % of test images right, by seed: {', '.join(f'{np.mean(each):.1f}' for each in seeds)}"
+        )
     mean, half = mean_interval(np.subtract(correct["mine"], correct["cls"]))
     print(
         f"mine minus cls: {mean:+.1f} points, 95% interval {mean - half:+.1f} to {mean + half:+.1f}"
