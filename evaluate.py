@@ -58,10 +58,11 @@ def score(logits: Tensor, labels: list[int]) -> dict[str, Any]:
     """
     count, classes = logits.shape
     truth = torch.tensor(labels)
-    # The true class's place is the number of classes ahead of it. In a tie, the lower number leads.
+    # The true class comes first if it beats all others. In a tie, the lower class number wins.
     true_logit = logits.gather(1, truth[:, None])  # (images, 1)
-    wins_tie = torch.arange(classes) < truth[:, None]
-    place = torch.where(wins_tie, logits >= true_logit, logits > true_logit).count_nonzero(dim=1)
+    wins_tie = truth[:, None] < torch.arange(classes)
+    beats = torch.where(wins_tie, true_logit >= logits, true_logit > logits)  # (images, classes)
+    place = classes - 1 - beats.count_nonzero(dim=1)  # 0 for first
 
     correct = (place == 0).double()
     top1 = correct.mean().item()

@@ -89,16 +89,19 @@ def parse(argv: list[str] | None = None) -> Settings:
 
 def complete(values: dict[str, Any]) -> Settings:
     """Settings with these values, where the weights decide the rest of the model's shape."""
-    values = warm_start.inherited(values) | values
+    earlier = warm_start.inherited(values)  # The model of a run, if `weights` is a run's ckpt.pt.
     source = values.get("weights", Settings.weights)
-    shape: dict[str, Any] = {}
-    if begun := run_folder.begun(vars(Settings()) | values):  # A resumed run keeps its shape.
+    is_file = source not in run_folder.NOT_PATHS["weights"]
+    if begun := run_folder.begun(vars(Settings()) | earlier | values):
+        # A resumed run keeps what its weights decided, even if their file has gone.
         saved = options.convert(Settings, options.read_yaml(begun / "config.yaml"))
-        shape = {name: saved[name] for name in weight_files.SHAPE}
-    elif source in weight_files.NAMED or (source != "none" and Path(source).expanduser().is_file()):
+        decided = vars(Config()) if is_file else weight_files.SHAPE
+        return Settings(**{name: saved[name] for name in decided if name in saved} | values)
+    values = earlier | values
+    if source in weight_files.NAMED or (is_file and Path(source).expanduser().is_file()):
         asked = {name: values[name] for name in weight_files.SHAPE if name in values}
-        shape = weight_files.agree(shape_of(source), asked, source)
-    return Settings(**shape | values)
+        values = weight_files.agree(shape_of(source), asked, source) | values
+    return Settings(**values)
 
 
 def _check(s: Settings) -> None:

@@ -29,6 +29,7 @@ from torch import Tensor
 
 from support import weight_files
 from support.console import plain_errors
+from support.files import atomic
 from support.warm_start import carry_over
 from svdvit import Config, SVDViT
 
@@ -53,7 +54,7 @@ def load_pretrained(
 
 def convert(source: str | Path = "in21k") -> dict[str, Tensor]:
     """The backbone in `source`, under our names, expecting pixels in [-1, 1]."""
-    return _converted(source).tensors
+    return weight_files.state_dict(_converted(source))
 
 
 def shape_of(source: str | Path) -> dict[str, Any]:
@@ -198,9 +199,10 @@ def main(argv: list[str] | None = None) -> None:
     with plain_errors():
         if args.out.exists():
             raise FileExistsError(f"{args.out} exists. Remove it, or choose another --out.")
-        weights = _converted(args.source)
-        weight_files.save(weights, args.out)
-    print(f"Wrote {len(weights.tensors)} tensors to {args.out}")
+        state = convert(args.source)
+        with atomic(args.out) as file:
+            torch.save(state, file)
+    print(f"Wrote {len(state)} tensors to {args.out}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 
 from experiments.report import ALWAYS
 from settings import Settings, complete
-from support import advice, console, options
+from support import advice, console, options, warm_start
 from support.run_folder import PORTABLE
 from svdvit import POOLINGS
 
@@ -78,7 +78,8 @@ def expand(path: str, seeds: list[str] | None, overrides: dict[str, Any]) -> lis
                 {**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed},
                 f"{path}: ",
             )
-            run = Run(own | overrides, float(figure) if figure else None, baseline, compare)
+            values = warm_start.inherited(own | overrides) | own | overrides
+            run = Run(values, float(figure) if figure else None, baseline, compare)
             # The paper's figure belongs to one data set, variant and layer.
             before = Run(own, None, False, []).identity
             if any(run.identity.get(key) != before.get(key) for key in ALWAYS):

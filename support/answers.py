@@ -13,7 +13,7 @@ from torch import Tensor
 
 import data
 from support import layouts
-from support.console import progress, say, show
+from support.console import note, progress, say, show
 from support.files import write_csv
 
 Guesses = list[tuple[str, float]]  # classes with their probabilities, best first
@@ -113,8 +113,10 @@ def find_photos(arguments: list[str]) -> data.Split:
             raise FileNotFoundError(f"there is no photo or folder {argument}.")
         found = layouts.list_images(Path(argument)) if Path(argument).is_dir() else [argument]
         if not found:
-            raise ValueError(f"{argument} holds no photos.")
+            note(f"{argument} holds no photos.")
         names += map(str, found)
+    if not names:
+        raise ValueError("there are no photos to classify.")
     return data.Split([Path(name) for name in names], [0] * len(names), [], names)
 
 

@@ -12,9 +12,9 @@ from support.console import note
 # HEIC is listed so that such photos get an error, where leaving them out would hide the loss.
 SUFFIXES = ".jpg .jpeg .jpe .jfif .png .gif .webp .bmp .tif .tiff .ppm .pgm .avif .heic .heif"
 IMAGE_SUFFIXES = frozenset(SUFFIXES.split())
-TRAIN_WORDS = ("train", "training", "trainset", "trainval")
-TEST_WORDS = ("test", "val", "valid", "validation", "testing", "testset", "eval")  # best first
-FILLER_WORDS = ("images", "image", "imgs", "img", "photos", "data", "dataset", "set")
+TRAIN_WORDS = ("train", "training", "trainval")
+TEST_WORDS = ("test", "val", "valid", "validation", "testing", "eval")  # best first
+FILLER = re.compile("(images?|imgs?|photos|data|dataset|set)$")  # alone, or as in "traindata"
 
 
 class Listing(NamedTuple):
@@ -38,14 +38,14 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(found, key=lambda entry: text(entry.name))
 
 
-def walk(folder: Path, visited: dict[str, Path] | None = None) -> Iterator[Path]:
+def walk(folder: Path, above: dict[str, Path] | None = None) -> Iterator[Path]:
     """The image files in and below a folder, in order."""
-    visited = {} if visited is None else visited
-    if (first := visited.setdefault(os.path.realpath(folder), folder)) != folder:
+    above = dict(above or {})  # the folders on the way here, by their real paths
+    if (first := above.setdefault(os.path.realpath(folder), folder)) != folder:
         raise ValueError(f"{folder} is {first} again, through a link. Remove the link.")
     for entry in entries(folder):
         if entry.is_dir():
-            yield from walk(folder / entry.name, visited)
+            yield from walk(folder / entry.name, above)
         elif os.path.splitext(entry.name)[1].lower() in IMAGE_SUFFIXES:
             yield folder / entry.name
 
@@ -102,8 +102,9 @@ def role(folder: Path) -> tuple[str | None, list[str]]:
     """The word of a folder's name that would make it a split, and the words that say of what:
     `seg_train` gives ("train", ["seg"]), and `contest` gives None."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
+    words = [FILLER.sub("", word) for word in words]
     found = next((word for word in words if word in TRAIN_WORDS + TEST_WORDS), None)
-    return found, [word for word in words if word != found and word not in FILLER_WORDS]
+    return found, [word for word in words if word and word != found]
 
 
 def inside(split: Path) -> Path:
@@ -111,11 +112,28 @@ def inside(split: Path) -> Path:
     return split / split.name if subfolders(split) == [split / split.name] else split
 
 
+def may_be_split(folder: Path) -> bool:
+    """For a folder with a split's word in its name, but no partner: does it hold classes?"""
+
+    def names_in(path: Path) -> set[str]:
+        return {each.name for each in subfolders(inside(path))}
+
+    if not (inner := names_in(folder)):
+        return False
+    word, rest = role(folder)
+    if not rest and word in TRAIN_WORDS:
+        return True
+    if len(inner) > 1 and (not rest or word in TRAIN_WORDS):
+        return True
+    others = [path for path in subfolders(folder.parent) if path != folder]
+    return any(other.name in inner or len(inner & names_in(other)) > 1 for other in others)
+
+
 def find_splits(root: Path) -> tuple[list[Path], list[Path]]:
     """The folders that are training and test splits. Both are empty if all are classes.
 
     `train` beside `bus` is a class, and so are `bullet_train` and `test_tube`. It takes a pair of
-    names that agree but for the one word, or else a bare split's name with folders inside it.
+    names that agree but for the one word, or else folders inside that look like classes.
     """
     named = {root / e.name: role(root / e.name) for e in entries(root) if e.is_dir()}
     named = {path: words for path, words in named.items() if words[0] and any(walk(path))}
@@ -129,11 +147,9 @@ def find_splits(root: Path) -> tuple[list[Path], list[Path]]:
     if pairs:
         paired = {path for pair in pairs for path in pair}
         return [a for a in trains if a in paired], [b for b in tests if b in paired]
-    only_these = len(named) == len(subfolders(root))
-    if only_these and csv_advice(root):
+    if csv_advice(root) and len(named) == len(subfolders(root)):
         return trains, tests
-    nested = {path for path in named if (only_these or not named[path][1]) and subfolders(path)}
-    return [a for a in trains if a in nested], [b for b in tests if b in nested]
+    return list(filter(may_be_split, trains)), list(filter(may_be_split, tests))
 
 
 def read_folder(root: Path) -> tuple[Listing, Listing | None]:
@@ -148,7 +164,7 @@ def read_folder(root: Path) -> tuple[Listing, Listing | None]:
         raise ValueError(
             f"{split} looks like a split, not a class, but {root} holds "
             f"{', '.join(path.name for path in subfolders(root)[:6])}. Name one split train and "
-            f"one test, or give --dataset {split}." + csv_advice(root)
+            f"one test, or give --dataset {split}. If it is a class, rename it." + csv_advice(root)
         )
 
     train = class_folders(inside(trains[0]), root)

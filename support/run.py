@@ -21,6 +21,7 @@ from settings import Settings
 from support import answers, console, hardware, run_folder, warm_start, weight_files
 from support.advice import advise
 from support.files import atomic, locked
+from support.scored_images import with_hashes
 from support.task import Task, announce, load_task
 from svdvit import CHECKPOINT_VERSION, SVDViT, load_checkpoint
 from weights_convert import load_pretrained
@@ -86,7 +87,9 @@ class Run:
         self.model = model.to(device)
         self.history: list[dict[str, Any]] = saved.get("history", [])
         self.optimizer_state: dict[str, Any] | None = saved.get("optimizer")
-        before = (saved or warm_start.earlier_run(s.weights)).get("learned", [])
+        before = saved.get("learned", [])
+        if not saved and (earlier := warm_start.earlier_run(s.weights)):
+            before = with_hashes(earlier)["learned"]
         self.learned = sorted({*before, *(task.hashes[task.train.names[i]] for i in task.learn)})
         announce(task, self.s, self.learned)
 

@@ -16,8 +16,7 @@ def choose(
     """The images to score, labelled with the checkpoint's class numbers."""
     name = dataset or saved["settings"]["dataset"]
     folder, test = data.load(name, data_dir or saved["settings"]["data_dir"])
-    if not saved["hashes"]:
-        saved = with_hashes(saved)
+    saved = with_hashes(saved)
     if part == "test" and test is not None:
         split, why = test, test_split(name, test)
     else:
@@ -48,9 +47,6 @@ def from_folder(
             found.append(by_hash[then[image]])
         else:
             missing.append(image)
-    if found and not missing:
-        others = len(folder) - len(found)
-        return found, f"those that the run held out, and not the other {others:,} in {name}"
 
     new = [i for i, image in enumerate(folder.names) if now[image] not in learned]
     own_folder = bool(found) and (len(new) < len(folder) or not learned)
@@ -60,6 +56,10 @@ def from_folder(
         if len(new) < len(folder):
             note(f"{len(folder) - len(new):,} images in {name} are training images, and left out.")
         return new, f"all those in {name} that are new to the model"
+    if found and not missing:
+        found = list(dict.fromkeys(found))  # Of two copies, one may have been deleted.
+        others = len(folder) - len(found)
+        return found, f"those that the run held out, and not the other {others:,} in {name}"
     if not held_out:
         advice = "Leave out --split." if part == "val" else "Name a folder with --dataset."
         raise ValueError(f"this run held out no {part} images. {advice}")
@@ -71,6 +71,8 @@ def from_folder(
 
 def with_hashes(saved: dict[str, Any]) -> dict[str, Any]:
     """A version 1 checkpoint has no hashes, but its own folder may still be there to give them."""
+    if saved["hashes"]:
+        return saved
     held = {name for names in saved["held_out"].values() for name in names}
     if saved["settings"]["dataset"] not in datasets.NAMES:
         with suppress(ValueError, OSError):

@@ -22,9 +22,10 @@ def survey(*splits: data.Split, decode: bool = False, memo: Path | None = None) 
     images = [pair for split in splits for pair in zip(split.names, split.sources, strict=True)]
     for name, source in progress(images, "checking photos"):
         try:
-            content = source.read_bytes() if isinstance(source, Path) else np.array(source).data
+            is_file = isinstance(source, Path)
+            content = source.read_bytes() if is_file else np.array(source).tobytes()
             hashes[name] = digest = hashlib.sha256(content).hexdigest()[:32]
-            if decode and isinstance(source, Path) and digest not in known:
+            if decode and is_file and digest not in known:
                 data.read_image(source, at_least=1)
                 known.add(digest)
                 readable.append(digest)

@@ -9,7 +9,7 @@ from typing import Any
 
 import data
 from settings import Settings
-from support import datasets, layouts
+from support import datasets, layouts, run_folder
 from support.console import note, say
 from support.survey import differences, survey
 
@@ -61,7 +61,7 @@ def load_task(s: Settings) -> Task:
         test = None
     hashes = survey(
         *filter(None, (whole, test)),
-        decode=s.dataset not in datasets.NAMES,
+        decode=s.dataset not in datasets.NAMES and not run_folder.begun(vars(s)),
         memo=Path(s.cache_dir, "readable.txt").expanduser() if s.cache else None,
     )
 

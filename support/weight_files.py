@@ -1,5 +1,6 @@
 """Finding and reading pretrained weights, and what their config files say of them."""
 
+import argparse
 import json
 import os
 import re
@@ -14,7 +15,6 @@ from torch import Tensor
 
 from support.console import note
 from support.download import download
-from support.files import atomic
 from svdvit import Config, load_checkpoint
 
 HALF = (0.5, 0.5, 0.5)
@@ -85,7 +85,7 @@ def read(source: str | Path) -> Weights:
 
     if source in NAMED:
         weights = Weights(SHAPES[str(source)], IMAGENET if "dino" in str(source) else (HALF, HALF))
-    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # `save` wrote it.
+    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # We converted it.
         weights = Weights(**notes)
     else:
         weights = read_configs(path.parent)
@@ -110,7 +110,8 @@ def read_file(path: Path) -> dict[str, Any]:
         if path.suffix.lower() == ".npz":
             with np.load(path, allow_pickle=False) as arrays:
                 return {name: torch.from_numpy(array) for name, array in arrays.items()}
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # a script's saved flags
+            content = torch.load(path, map_location="cpu", weights_only=True)
         return content if isinstance(content, dict) else dict(content)
     except Exception as error:  # What a broken file raises depends on where it broke.
         raise ValueError(
@@ -144,7 +145,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_configs(folder: Path) -> Weights:
     """What Hugging Face's or timm's config files say of the weights beside them."""
-    config = read_json(folder / "config.json")
+    config = {k: v for k, v in read_json(folder / "config.json").items() if v is not None}
     processor = read_json(folder / "preprocessor_config.json")
     theirs = {"hidden_size": "dim", "num_hidden_layers": "depth", "patch_size": "patch_size"}
     theirs |= {"num_attention_heads": "heads", "layer_norm_eps": "norm_eps"}
@@ -179,7 +180,7 @@ def measure(state: dict[str, Tensor], stated: dict[str, Any], source: object) ->
         "mlp_ratio": len(state["blocks.0.mlp.fc1.weight"]) // dim,
     }
     for name, value in shape.items():
-        if stated.get(name, value) != value:
+        if stated.get(name, value) not in (value, [value, value]):  # A patch has two sides.
             raise ValueError(
                 f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
                 "Put the weights in a folder of their own, with their own config files."
@@ -198,6 +199,8 @@ def agree(shape: dict[str, Any], asked: dict[str, Any], source: object) -> dict[
                 "Leave that setting out, or use other --weights."
             )
     shape = shape | asked
+    if "heads" not in shape and "dim" in asked:  # Whoever gave the width has described the model.
+        shape["heads"] = Config.heads
     if "heads" not in shape:
         if shape["dim"] % 64:
             raise ValueError(f"nothing says how many heads {source} has. Give --heads.")
@@ -208,8 +211,6 @@ def agree(shape: dict[str, Any], asked: dict[str, Any], source: object) -> dict[
 def fit(weights: Weights, config: Config, source: object) -> dict[str, Any]:
     """`agree` for a `Config`, where a default counts as not asked for. Says what it assumes."""
     asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != BASE[name]}
-    if "heads" not in weights.shape and config.dim == weights.shape["dim"]:
-        asked["heads"] = config.heads  # Whoever gave the width has described the model.
     shape = agree(weights.shape, asked, source)
     unknown = [name for name in ("heads", "norm_eps") if name not in weights.shape]
     assumed = [f"{name} {(BASE | shape)[name]}" for name in unknown]
@@ -220,11 +221,11 @@ def fit(weights: Weights, config: Config, source: object) -> dict[str, Any]:
     return shape
 
 
-def save(weights: Weights, path: Path) -> None:
-    """A plain state dict. What else is known rides where PyTorch keeps its own notes on one."""
+def state_dict(weights: Weights) -> dict[str, Tensor]:
+    """Converted tensors. What else is known rides where PyTorch keeps its own notes on them, so
+    that a saved copy is not converted a second time by the config files beside it."""
     content: Any = OrderedDict(weights.tensors)
     content._metadata = {
         "svdvit": {"shape": weights.shape, "pixels": weights.pixels and (HALF, HALF)}
     }
-    with atomic(path) as file:
-        torch.save(content, file)
+    return content

@@ -81,6 +81,12 @@ def run(dataset, out, **changes):
     return train.train(settings.parse(flags(dataset, out, **changes)))
 
 
+def as_version_1(checkpoint):
+    saved = torch.load(checkpoint)
+    del saved["hashes"], saved["learned"]
+    torch.save(saved | {"version": 1}, checkpoint)
+
+
 def python_blocks(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.io
-from conftest import ROOT
+from conftest import ROOT, run
 from PIL import Image
 from torchvision import datasets
 
@@ -157,6 +157,7 @@ def test_cifar100(server, monkeypatch):
     test = data.load("cifar100")[1]
     assert (test.labels, test.classes) == ([1, 0], ["apple", "bear"])
     assert test.picture(1).getpixel((0, 0)) == tuple(pixels[1, ::1024])
+    assert run("cifar100", "run")["count"] == 2
 
 
 def test_a_verified_archive_outlives_a_failure_to_unpack(server, monkeypatch):

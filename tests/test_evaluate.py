@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import scipy.stats
 import torch
-from conftest import birds, fails, noise_photos, run
+from conftest import as_version_1, birds, fails, noise_photos, run
 
 import data
 import evaluate
@@ -92,12 +92,6 @@ def test_scores_match_a_full_sort_ties_included():
     assert (scores["top1"], scores["top5"]) == pytest.approx(
         (hits[:, 0].sum().item() / 2, hits[:, :5].sum().item() / 2)
     )
-
-
-def as_version_1(checkpoint):
-    saved = torch.load(checkpoint)
-    del saved["hashes"], saved["learned"]
-    torch.save(saved | {"version": 1}, checkpoint)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -198,3 +192,29 @@ def test_ctrl_c_shows_no_traceback(checkpoint, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="130"):
         evaluate.main([str(checkpoint)])
     assert capsys.readouterr().err.endswith("Stopped.\n")
+
+
+def test_a_new_folder_that_includes_the_held_out_photos_is_scored_whole(checkpoint, photos, capsys):
+    noise_photos("new/gull", count=5)
+    for name in load_checkpoint(checkpoint)[1]["held_out"]["test"]:
+        Path("new", name).parent.mkdir(exist_ok=True)
+        shutil.copy(photos / name, Path("new", name))
+    assert as_json(capsys, checkpoint, "--dataset", "new")["count"] == 8
+
+
+def test_a_photo_counts_once_after_its_copy_is_deleted(photos, capsys):
+    copies = [shutil.copy(path, path.with_stem(path.stem + "b")) for path in [*photos.glob("*/*")]]
+    assert run(photos, "run")["count"] == 6
+    for path in copies:
+        Path(path).unlink()
+    assert as_json(capsys, "run/ckpt.pt")["count"] == 3
+
+
+def test_an_empty_folder_costs_no_other_its_answers(checkpoint, photos, capsys):
+    Path("empty").mkdir()
+    assert len(as_json(capsys, checkpoint, "empty", photos / "gull")) == 7
+    assert "no photos" in fails(evaluate.main, checkpoint, "empty")
+
+
+def test_logits_that_are_not_numbers_are_wrong_answers():
+    assert evaluate.score(torch.full((4, 3), torch.nan), [0, 1, 2, 0])["top1"] == 0

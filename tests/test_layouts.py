@@ -58,6 +58,8 @@ def test_a_class_may_be_called_train(tmp_path):
         ("Training", "Test"),
         ("train", "eval"),
         ("trainSet", "valSet"),
+        ("traindata", "testdata"),
+        ("trainset", "validationset"),
         ("Train Images", "Validation"),
         ("birds-train-2024", "birds-test-2024"),
     ],
@@ -73,7 +75,15 @@ def test_splits_by_other_names(first, second, capsys):
 
 @pytest.mark.parametrize(
     "classes",
-    [["contest", "train", "valley"], ["bullet_train", "test_tube"], ["bus", "test"], ["a", "b/c"]],
+    [
+        ["contest", "train", "valley"],
+        ["bullet_train", "test_tube"],
+        ["bus", "test"],
+        ["a", "b/c"],
+        ["invalid/day1", "valid/day1"],
+        ["test_negative/a", "test_positive/b"],
+        ["bullet_train/day1", "bus/day1"],
+    ],
 )
 def test_classes_that_only_sound_like_splits(classes):
     noise_photos(*(f"set/{name}" for name in classes))
@@ -93,11 +103,27 @@ def test_labels_in_a_csv_file_are_refused(folders):
 
 
 @pytest.mark.parametrize(
-    "roots", [("train", "holdout"), ("test", "val"), ("a_train", "b_train"), (".", "test")]
+    "roots",
+    [
+        ("train", "holdout"),
+        ("test", "val"),
+        ("a_train", "b_train"),
+        (".", "test"),
+        ("train_birds", "holdout_birds"),
+        ("birds_train", "holdout"),
+        ("learn_birds", "test_birds"),
+    ],
 )
 def test_an_ambiguous_layout_says_what_was_found_and_what_to_type(roots):
     birds(*(f"set/{root}" for root in roots))
     with pytest.raises(ValueError, match=f"holds .*{roots[1]}.* or give --dataset set"):
+        data.load("set")
+
+
+def test_a_lone_split_beside_unlabelled_photos_is_not_a_class():
+    birds("set/seg_train")
+    noise_photos("set/seg_pred")
+    with pytest.raises(ValueError, match="seg_train looks like a split"):
         data.load("set")
 
 
@@ -127,6 +153,13 @@ def test_a_link_loop_is_named(targets):
         Path(f"set/gull/again{i}").symlink_to(target)
     with pytest.raises(ValueError, match=r"again0.* again, through a link"):
         data.load("set")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need special rights on Windows")
+def test_a_link_to_a_neighbour_is_no_loop():
+    noise_photos("set/gull/2024", "set/tern")
+    Path("set/gull/latest").symlink_to("2024")
+    assert Counter(data.load("set")[0].labels) == {0: 20, 1: 10}
 
 
 def test_listing_and_splitting_grow_linearly():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import RECIPE, ROOT, fails
+from conftest import RECIPE, ROOT, fails, run
 
 import data
 import settings
@@ -216,3 +216,9 @@ def test_two_processes_under_torchrun_share_a_grid_and_a_cache(photos):
         (False, True)
     ]
     assert len(list(Path("cache").glob("*.tokens"))) == 1
+
+
+def test_a_grid_names_the_variant_that_a_checkpoint_hands_down(photos):
+    run(photos, "first", variant="subspace")
+    Path("grid.yaml").write_text("weights: first/ckpt.pt")
+    assert grid.expand("grid.yaml", None, {})[0].identity["variant"] == "subspace"

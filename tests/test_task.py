@@ -71,3 +71,9 @@ def test_other_photos_under_the_old_names_are_no_way_to_resume(checkpoint, photo
     data.draw_shape(999)[0].save(photos / "tern" / "3.png")
     message = fails(train.main, *flags(photos, checkpoint.parent, resume=True))
     assert "1 changed, such as tern/3.png" in message
+
+
+def test_resuming_checks_hashes_and_decodes_nothing(checkpoint, photos, monkeypatch):
+    monkeypatch.setattr(data, "read_image", Mock(side_effect=AssertionError))
+    s = Settings(dataset=str(photos), out=str(checkpoint.parent), resume=True, cache=False)
+    assert len(load_task(s).hashes) == 21

@@ -1,3 +1,4 @@
+import argparse
 import hashlib
 import json
 from pathlib import Path
@@ -8,7 +9,7 @@ import safetensors.torch
 import timm
 import torch
 import transformers
-from conftest import SMALL, fails, run, weights_or_skip
+from conftest import SMALL, as_version_1, fails, run, weights_or_skip
 
 import train
 from settings import parse
@@ -132,6 +133,25 @@ def test_with_no_config_file_one_line_says_what_is_assumed(reference, capsys):
     assert "Give --heads" in fails(train.main, "--weights", "narrow.pt")
 
 
+def test_whoever_gives_the_width_gets_the_default_heads(reference):
+    torch.save(reference.state_dict(), "w.pt")
+    assert from_flags("w.pt", "--dim", "24").config.heads == 12
+
+
+def test_a_config_file_with_nulls_and_pairs(reference):
+    torch.save(reference.state_dict(), "w.pt")
+    config = {"architecture": "vit_tiny", "model_args": None, "pretrained_cfg": None}
+    Path("config.json").write_text(json.dumps(config | {"patch_size": [4, 4]}))
+    assert from_flags("w.pt").config.heads == 3
+
+
+def test_a_converted_copy_is_not_folded_again(reference):
+    torch.save(reference.state_dict(), "w.pt")
+    Path("config.json").write_text(json.dumps({"mean": IMAGENET[0], "std": IMAGENET[1]}))
+    torch.save(once := convert("w.pt"), "copy.pt")
+    torch.testing.assert_close(convert("copy.pt"), once, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     "text, cause",
     [
@@ -150,7 +170,7 @@ def test_a_config_file_that_does_not_fit_is_named(reference, text, cause):
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "model.", "_orig_mod.module."])
 def test_wrapped_state_dicts(reference, prefix, key):
     state = {prefix + name: tensor for name, tensor in reference.state_dict().items()}
-    torch.save({key: state, "epoch": 3} if key else state, "w.pt")
+    torch.save({key: state, "args": argparse.Namespace(lr=1)} if key else state, "w.pt")
     assert_backbone(convert("w.pt"), reference)
 
 
@@ -169,10 +189,21 @@ def test_a_runs_checkpoint_is_a_starting_point(photos, before, after, same_class
         assert name not in new or new[name].equal(old.state_dict()[name]) == kept, name
 
 
-def test_a_run_from_a_checkpoint_remembers_what_that_had_learned(checkpoint, photos, capsys):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_from_a_checkpoint_remembers_what_that_learned(checkpoint, photos, capsys, version):
+    if version == 1:
+        as_version_1(checkpoint)
     arguments = ["--weights", str(checkpoint), "--dataset", str(photos), "--epochs", "1"]
     train.main([*arguments, "--split-seed", "1", "--out", "second"])
     assert "are copies of images that the model learns from" in capsys.readouterr().err
+
+
+def test_a_run_resumes_without_the_checkpoint_that_it_began_from(checkpoint, photos):
+    arguments = ["--weights", str(checkpoint), "--dataset", str(photos), "--epochs", "1"]
+    arguments += ["--out", "second", "--resume"]
+    scores = train.train(parse(arguments))
+    checkpoint.unlink()
+    assert train.train(parse(arguments)) == scores
 
 
 def test_a_run_resumes_without_its_weights_file(reference, photos):

@@ -124,9 +124,8 @@ def compare(answers: Any, flags: list[str]) -> None:
                 with open(Path(out, "predictions.csv"), encoding="utf-8") as file:
                     seeds.append([100 * int(row["correct"]) for row in csv.DictReader(file)])
     for variant, seeds in correct.items():
-        print(
-            f"{variant}, % of test images right, by seed: {', '.join(f'{np.mean(each):.1f}' for each in seeds)}"
-        )
+        accuracies = ", ".join(f"{np.mean(each):.1f}" for each in seeds)
+        print(f"{variant}, % of test images right, by seed: {accuracies}")
     mean, half = mean_interval(np.subtract(correct["mine"], correct["cls"]))
     print(
         f"mine minus cls: {mean:+.1f} points, 95% interval {mean - half:+.1f} to {mean + half:+.1f}"
