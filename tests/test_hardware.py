@@ -78,6 +78,10 @@ def test_the_device_and_a_cpus_prospects_come_before_any_download(monkeypatch, c
 def trace_on_cuda(model):
     """Fake tensors have a device and a shape but no numbers, so they need no GPU."""
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        try:
+            torch.empty(2, device="cuda")[1:]
+        except RuntimeError:
+            pytest.skip("this PyTorch needs a driver even to slice a fake CUDA tensor")
         state = {k: torch.empty(v.shape, device="cuda") for k, v in model.state_dict().items()}
         return torch.func.functional_call(model, state, torch.empty(2, 3, 16, 16, device="cuda"))
 

@@ -203,7 +203,8 @@ def test_spc_drops_into_timms_vit(variant, count):
 @pytest.mark.parametrize("variant", ["cls", "spc+ssva+idrsvd", "subspace"])
 def test_export_takes_a_dynamic_batch(variant):
     model = small_model(variant=variant)
-    program = torch.export.export(model, (IMAGES,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    batch = torch.export.Dim("batch", max=4096)
+    program = torch.export.export(model, (IMAGES,), dynamic_shapes=[{0: batch}], strict=False)
     for count in (1, 5):
         images = torch.randn(count, 3, 16, 16)
         close(program.module()(images), model(images))
