@@ -17,14 +17,15 @@ from experiments.markdown import table
 from experiments.timing import race, ratio
 
 PHOTO = Path(__file__).parent.parent / "docs" / "cat.jpg"
-SIZES = {(4000, 3000): 2, (500, 375): 64}  # and how many photos make a round
+# A size, its grain, and how many photos make a round.
+CASES = [((4000, 3000), 4, 2), ((4000, 3000), 0, 2), ((500, 375), 4, 64)]
 
 
-def enlarged(photo: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """With a sensor's grain, without which the JPEG would be far easier than a real one."""
+def enlarged(photo: Image.Image, size: tuple[int, int], grain: int = 4) -> Image.Image:
+    """Grain, like a sensor's, makes the JPEG as large as a camera's, and as slow to read."""
     pixels = np.asarray(photo.resize(size, Image.Resampling.BICUBIC))
-    grain = 4 * np.random.default_rng(0).standard_normal((*pixels.shape[:2], 1), np.float32)
-    return Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8))
+    noise = grain * np.random.default_rng(0).standard_normal((*pixels.shape[:2], 1), np.float32)
+    return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))
 
 
 def compare(rounds: int, image_size: int) -> str:
@@ -37,10 +38,10 @@ def compare(rounds: int, image_size: int) -> str:
     }
     scaling = [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
     rows = []
-    for size, photos in SIZES.items():
+    for size, grain, photos in CASES:
         with tempfile.TemporaryDirectory() as root:
             (path := Path(root, "cat", "cat.jpg")).parent.mkdir()
-            enlarged(data.read_image(PHOTO), size).save(path, quality=90)
+            enlarged(data.read_image(PHOTO), size, grain).save(path, quality=90)
             for crop, steps in crops.items():
                 theirs = datasets.ImageFolder(root, transforms.Compose(steps + scaling))
                 ours = data.Photos(data.load(root)[0], image_size, 0.875, crop == "random")

@@ -39,7 +39,7 @@ def test_rsvd_is_as_accurate_as_pytorchs():
 
 def test_both_loaders_are_timed_on_the_same_crops(monkeypatch):
     batches = []
-    monkeypatch.setattr(loader, "SIZES", {(80, 60): 3})
+    monkeypatch.setattr(loader, "CASES", [((80, 60), 4, 3)])
     monkeypatch.setattr(torch, "stack", lambda tensors: batches.append(torch.cat(tensors)))
     assert len(loader.compare(rounds=1, image_size=32).splitlines()) == 4
     theirs, ours = batches[4:6]  # the first round with random crops

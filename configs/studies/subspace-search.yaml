@@ -3,8 +3,10 @@ config: configs/quick.yaml
 val_fraction: 0.25
 eval_every: 10
 save_every: 10
-weights: [dinov2-small, in21k]
+weights: [in21k, dinov2-small]
 dataset: [cars, cub, food101]
-variant: [cls, mean, covariance, subspace]
-head_lr: [8e-4, 4e-3, 2e-2]
+head_lr: [4e-3, 2e-2, 1e-1]
 label_smoothing: [0, 0.3]
+runs:
+  - {variant: [cls, mean, covariance, subspace]}
+  - {variant: [cls, mean], head_lr: 8e-4}  # Their features are longer, and may want a lower rate.
