@@ -128,7 +128,7 @@ def main(argv: list[str] | None = None) -> None:
             raise ValueError(f"--out would overwrite the photo {args.out}.")
         figure = _figure(args)
         args.out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(args.out, dpi=100)
+        figure.savefig(args.out, dpi=100, bbox_inches="tight")
     print(f"Wrote {args.out}")
 
 

@@ -2,6 +2,6 @@
 config: configs/laptop.yaml
 image_size: 112
 val_fraction: 0.8
-dataset: [cub, food101]
+dataset: food101
 variant: [cls, spc]
 seeds: [0, 1, 2]
