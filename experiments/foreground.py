@@ -221,7 +221,10 @@ def _chosen_scenes(args: argparse.Namespace) -> Scenes:
 def _run(args: argparse.Namespace) -> None:
     photos = _chosen_scenes(args)
     groups: dict[str, tuple[str, dict[Any, _Figures]]] = {}
-    for subject in models.load(args.checkpoint, args.weights):
+    size = {} if args.image_size is None else {"image_size": args.image_size}
+    if size and args.checkpoint:
+        raise ValueError("a checkpoint keeps its own size, so leave out --image-size.")
+    for subject in models.load(args.checkpoint, args.weights, **size):
         name, recipe = subject.name, subject.saved.get("settings", {})
         key = repr([item for item in recipe.items() if item[0] not in ("seed", *PORTABLE)])
         while key in groups and recipe.get("seed") in groups[key][1]:
@@ -257,6 +260,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--json", action="store_true", help="print JSON (default: a Markdown table)")
     models.add_weights_flag(parser)
+    add("--image-size", type=int, help="what those weights see (default: 224)")
     with plain_errors():
         _run(parser.parse_args(argv))
 

@@ -28,10 +28,10 @@ def add_weights_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(checkpoints: list[str] | None, weights: str, variant: str = "cls") -> Iterator[Subject]:
-    """One at a time, since each may be large."""
+def load(checkpoints: list[str] | None, weights: str, **settings: Any) -> Iterator[Subject]:
+    """One at a time, since each may be large. `settings` are for the pretrained model."""
     if not checkpoints:
-        config = complete({"weights": weights, "variant": variant}).model_config(num_classes=0)
+        config = complete({"weights": weights, "variant": "cls", **settings}).model_config(0)
         yield Subject(load_pretrained(config, weights).eval(), "pretrained", {})
     for path in checkpoints or []:
         model, saved = load_checkpoint(path)

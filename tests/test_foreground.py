@@ -101,3 +101,14 @@ def test_the_mask_beats_its_controls_on_real_photos(real_data, real_weights, cap
     )
     iou = row(result, "mask IoU")
     assert result["iou"] == iou["value"][0] > 0.1 + max(iou[c][0] for c in ("centre", "other"))
+
+
+def test_pretrained_weights_at_another_size(checkpoint, capsys, monkeypatch):
+    sizes, whole = [], foreground.models.whole
+    monkeypatch.setattr(
+        foreground.models, "whole", lambda photo, size: sizes.append(size) or whole(photo, size)
+    )
+    arguments = ["--dataset", "shapes", "--last", 2, "--image-size", 48]
+    measure(capsys, *arguments, "--weights", checkpoint)
+    assert sizes == [48, 48]
+    assert "its own size" in fails(foreground.main, *arguments, "--checkpoint", checkpoint)
