@@ -9,4 +9,5 @@ head_lr: [4e-3, 2e-2, 1e-1]
 label_smoothing: [0, 0.3]
 runs:
   - {variant: [cls, mean, covariance, subspace]}
-  - {variant: [cls, mean], head_lr: 8e-4}  # Their features are longer, and may want a lower rate.
+  # The length of these features depends on the weights, so they get a wider range of rates.
+  - {variant: [cls, mean], head_lr: [8e-4, 5e-1]}

@@ -1,0 +1,14 @@
+# The paper's regime, cut short and at a smaller size: every block learns, from random crops.
+# All four get one untuned recipe, with the smoothing that suited cars with in21k in subspace-search.yaml.
+weights: augreg
+dataset: cars
+image_size: 128
+epochs: 5
+warmup_epochs: 0.5
+batch_size: 16
+head_lr: 2e-3
+label_smoothing: 0.3
+seeds: [0, 1, 2]
+runs:
+  - {variant: [cls, subspace, spc]}
+  - {variant: mean, baseline: true}
