@@ -245,7 +245,8 @@ def _plot(cells: list[_Cell]) -> bytes:
         for axis in (by_layer, curves):
             axis.set_title(dataset, parse_math=False)
             axis.set_ylabel("top-1 (%)")
-            axis.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
+            if len(axis.get_legend_handles_labels()[1]) <= 20:  # More would cover the plots.
+                axis.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
     figure.savefig(png := io.BytesIO(), format="png", dpi=80)
     return png.getvalue()
 

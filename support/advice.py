@@ -34,6 +34,8 @@ def advise(s: Settings, device: torch.device) -> None:
         unused.discard("layer")
     if unused:
         note(f"the variant {s.variant} ignores {', '.join(sorted(unused))}.")
+    if s.variant.startswith("spc") and s.weights == "dinov2-small":
+        note("SPC can do harm with these weights (docs/results.md). Compare it with --variant cls.")
     if device.type == "cpu" and s.weights != "none" and not s.freeze:
         note(
             "training every block on a CPU can take days. Press Ctrl-C and add --config "

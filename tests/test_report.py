@@ -72,6 +72,11 @@ def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
         assert len(plot.convert("RGB").getcolors(10**6)) > 10
 
 
+@pytest.mark.filterwarnings("error:constrained_layout")
+def test_a_large_grid_leaves_room_for_its_plots():
+    assert len(rows([record("cls", 0, "10", epochs=n) for n in range(1, 65)])) == 64
+
+
 def test_a_users_text_stays_text():
     name = "=a|b*$\\oops$<i>"
     assert rows([record("cls", 0, "10", name)])[0]["dataset"] == "'" + name

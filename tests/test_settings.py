@@ -2,11 +2,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT, fails, run
 
 import train
 from settings import Settings, parse
 from support import console, options
+from support.advice import advise
 
 
 def test_the_defaults_are_the_papers_recipe():
@@ -163,3 +165,11 @@ def test_a_flag_that_the_variant_ignores_gets_a_note(photos, capsys, variant):
     run(photos, "run", variant=variant, squared=True, epochs=1)
     notes = [line for line in capsys.readouterr().err.splitlines() if "ignores" in line]
     assert any("squared" in line for line in notes) == (variant != "spc")
+
+
+@pytest.mark.parametrize("weights", ["in21k", "dinov2-small"])
+@pytest.mark.parametrize("variant", ["spc", "spc+ssva", "subspace"])
+def test_spc_on_dinov2_gets_a_warning(capsys, variant, weights):
+    advise(Settings(variant=variant, weights=weights), torch.device("cpu"))
+    harmful = weights == "dinov2-small" and variant != "subspace"
+    assert ("can do harm" in capsys.readouterr().err) == harmful
