@@ -36,6 +36,8 @@ def advise(s: Settings, device: torch.device) -> None:
         note(f"the variant {s.variant} ignores {', '.join(sorted(unused))}.")
     if s.variant.startswith("spc") and s.weights == "dinov2-small":
         note("SPC can do harm with these weights (docs/results.md). Compare it with --variant cls.")
+    if s.variant in ("subspace", "covariance") and (s.head_lr or s.lr) < 4e-3:
+        note(f"the head of {s.variant} learns slowly at this rate. Try --head-lr 2e-2.")
     if device.type == "cpu" and s.weights != "none" and not s.freeze:
         note(
             "training every block on a CPU can take days. Press Ctrl-C and add --config "

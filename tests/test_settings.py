@@ -173,3 +173,18 @@ def test_spc_on_dinov2_gets_a_warning(capsys, variant, weights):
     advise(Settings(variant=variant, weights=weights), torch.device("cpu"))
     harmful = weights == "dinov2-small" and variant != "subspace"
     assert ("can do harm" in capsys.readouterr().err) == harmful
+
+
+@pytest.mark.parametrize(
+    ("values", "slow"),
+    [
+        ({"variant": "subspace"}, True),
+        ({"variant": "covariance", "head_lr": 2e-3}, True),
+        ({"variant": "subspace", "head_lr": 2e-2}, False),
+        ({"variant": "subspace", "lr": 2e-2}, False),
+        ({"variant": "cls"}, False),
+    ],
+)
+def test_a_wide_head_at_a_low_rate_gets_a_note(capsys, values, slow):
+    advise(Settings(**values), torch.device("cpu"))
+    assert ("--head-lr 2e-2" in capsys.readouterr().err) == slow

@@ -1,5 +1,5 @@
 # The paper's regime, cut short and at a smaller size: every block learns, from random crops.
-# All four get one untuned recipe, with the smoothing that suited cars with in21k in subspace-search.yaml.
+# The recipe is untuned. Its smoothing suited cars with in21k in subspace-search.yaml.
 weights: augreg
 dataset: cars
 image_size: 128
@@ -8,7 +8,10 @@ warmup_epochs: 0.5
 batch_size: 16
 head_lr: 2e-3
 label_smoothing: 0.3
+compare: [dataset]
 seeds: [0, 1, 2]
 runs:
-  - {variant: [cls, subspace, spc]}
+  - {variant: [cls, spc]}
   - {variant: mean, baseline: true}
+  # The subspace's features are far shorter than [CLS], so its head has the rate from that search.
+  - {variant: subspace, head_lr: 2e-2}
