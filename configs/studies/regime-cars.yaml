@@ -1,13 +1,14 @@
 # The paper's regime, cut short and at a smaller size: every block learns, from random crops.
-# The recipe is untuned. Its smoothing suited cars with in21k in subspace-search.yaml.
 weights: augreg
 dataset: cars
 image_size: 128
-epochs: 5
-warmup_epochs: 0.5
+epochs: 4
+warmup_epochs: 1
+eval_every: 2
 batch_size: 16
+lr: 3e-5  # about the paper's 1e-4 times √(16 / 128), for the smaller batch. At 1e-4, spc stalls
 head_lr: 2e-3
-label_smoothing: 0.3
+label_smoothing: 0.3  # it suited cars with in21k in subspace-search.yaml
 compare: [dataset]
 seeds: [0, 1, 2]
 runs:
