@@ -2,7 +2,7 @@
 
 With the first N blocks frozen and no augmentation, an image's tokens after block N never change.
 So we store them, and each epoch pays only for the blocks that learn. The tokens don't depend on
-the module, the head or the seed either, so other runs reuse them.
+the variant, the head or the seed either, so other runs reuse them.
 
 A stale cache is the worst kind of bug, since it gives plausible numbers. So a file is named by a
 hash of everything that went into it: change any of that, and the old file is simply not found.
@@ -23,7 +23,7 @@ from data import Loader, Photos
 from support.console import progress, say
 from support.files import atomic
 from support.hardware import autocast
-from support.survey import survey
+from support.photo_files import survey
 from svdvit import SVDViT
 
 _FORMAT = 2  # Raise this when a change to the code changes the tokens.
@@ -61,10 +61,8 @@ def frozen_tokens(
     photo's content hash by name, if that is known already."""
     c, device = model.config, model.pos_embed.device
     shape = (model.cls_token.shape[1] + c.patches, c.dim)
-    layers = [
-        _Tokens(folder / f"{key}.tokens", shape, photos.split.labels)
-        for key in _keys(model, photos, freeze, precision, hashes)
-    ]
+    keys = _keys(model, photos, freeze, precision, hashes)
+    layers = [_Tokens(folder / f"{key}.tokens", shape, photos.split.labels) for key in keys]
     wanted = layers[freeze]
     if wanted.is_whole():
         return wanted
@@ -94,17 +92,9 @@ def _keys(
 ) -> list[str]:
     """The hashes for 0, 1, ..., `freeze` frozen blocks. Each builds on the one before."""
     c, split = model.config, photos.split
-    recipe = (
-        _FORMAT,
-        photos.size,
-        photos.crop,
-        split.banner,
-        precision,
-        c.heads,
-        c.norm_eps,
-        model.pos_embed.device.type,
-        tuple(model.cls_token.shape),
-    )
+    pixels = (_FORMAT, photos.size, photos.crop, split.banner)
+    arithmetic = (precision, c.heads, c.norm_eps, model.pos_embed.device.type)
+    recipe = (*pixels, *arithmetic, tuple(model.cls_token.shape))
     digest = hashlib.sha256(repr(recipe).encode())
     # The contents count, not the name or the date. A caller's own names may even repeat.
     if hashes is None:

@@ -3,18 +3,17 @@
 Every data set, however it is stored, is reduced to the same thing: a `Split`, which lists where
 each image is and what its class is called. From there one path leads to the model:
 
-    load -> Split -> read_image -> Photos (crop, flip, scale to [-1, 1]) -> Loader (batches)
+    load -> Split -> set_aside (what to learn from) -> Photos (crop, flip, scale) -> Loader
 
 Nothing on that path draws on a shared random state. The order of an epoch is a function of the
 seed and the epoch, and an image's crop is a function of those and its index. That is why a resumed
 run sees the same batches as an unbroken one, with any number of worker processes.
 
-Read from top to bottom. How each data set is laid out on disk is left to support/.
+Read from top to bottom. How data sets lie on disk, and how files decode, is left to support/.
 """
 
 import math
 import random
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,12 +29,13 @@ from torchvision.transforms import RandomResizedCrop
 
 from support import datasets
 from support.layouts import list_images as list_images
+from support.photo_files import MAX_PIXELS as MAX_PIXELS
+from support.photo_files import read_image as read_image
 from support.shapes import draw_shape
-from svdvit import as_seen, preprocess
 from svdvit import center_crop as center_crop
+from svdvit import preprocess
 from svdvit import to_tensor as to_tensor
 
-MAX_PIXELS = 80_000_000
 _SMALL = 448  # A photo with sides of this many pixels is quick to decode, and we reduce none below.
 
 
@@ -53,7 +53,7 @@ class Split:
         return len(self.sources)
 
     def picture(self, index: int, at_least: float | None = None) -> Image.Image:
-        """One image. `at_least` is as in `read_image`."""
+        """One image. A JPEG decodes faster at a reduced size, with sides of `at_least` pixels."""
         source = self.sources[index]
         if isinstance(source, int):
             return draw_shape(source)[0]
@@ -73,63 +73,109 @@ class Split:
         )
 
     def relabel(self, classes: list[str]) -> "Split":
-        """Number the labels as in `classes`. If a test folder lacked one class and we went by
-        position, every later class would be off by one. So we go by name."""
-        number = {name: i for i, name in enumerate(classes)}
-        for name, label in zip(self.names, self.labels, strict=True):
-            if self.classes[label] not in number:
-                raise ValueError(
-                    f"{name} is of class {self.classes[label]!r}, which is not among "
-                    "the training classes. Rename or remove its folder."
-                )
-        return replace(self, labels=[number[self.classes[i]] for i in self.labels], classes=classes)
+        """The same images, with their labels numbered as in `classes`."""
+        rows = zip(self.names, self.sources, [self.classes[i] for i in self.labels], strict=True)
+        return _numbered(list(rows), classes, self.banner)
 
 
 def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | None]:
     """The training and test split of a named data set or a folder. A folder may have no test."""
-    train, test = datasets.read(dataset, data_dir)
-    return Split(*train), Split(*test).relabel(train.classes) if test else None
+    classes, train, test = datasets.read(dataset, data_dir)
+    banner = 20 if dataset == "aircraft" else 0
+    return _numbered(train, classes, banner), _numbered(test, classes, banner) if test else None
 
 
-def hold_out(labels: Sequence[int], fraction: float, seed: int) -> tuple[list[int], list[int]]:
+def _numbered(rows: list[tuple[str, Any, str]], classes: list[str], banner: int) -> Split:
+    """Rows of (name, source, class name) -> a `Split`. If a test folder lacked one class and we
+    numbered by position, every later class would be off by one. So we go by name."""
+    number = {name: i for i, name in enumerate(classes)}
+    split = Split([], [], classes, [], banner)
+    for name, source, label in rows:
+        if label not in number:
+            raise ValueError(
+                f"{name} is of class {label!r}, which is not among the training classes. "
+                "Rename or remove its folder."
+            )
+        split.names.append(name)
+        split.sources.append(source)
+        split.labels.append(number[label])
+    return split
+
+
+def hold_out(
+    labels: Sequence[int], fraction: float, seed: int, hashes: Sequence[str] | None = None
+) -> tuple[list[int], list[int]]:
     """Indices to keep and to hold out.
 
-    A network can learn its training photos by heart, so only photos that it has never seen tell
-    how good it is. Each class gives its share of those: at least one, and never all.
+    A network can memorize its training photos, which is called overfitting. So only photos that it
+    has never seen tell how good it is. Each class gives its share: at least one, and never all.
+
+    With `hashes` of the photos' contents, each photo draws a lottery number of its own, and the
+    lowest are held out. Adding photos or classes then leaves the other classes' choice as it was.
     """
     members = defaultdict(list)
     for index, label in enumerate(labels):
         members[label].append(index)
+    lottery = [random.Random(f"{seed} {each}").random() for each in hashes or ()]
     shuffler, held = random.Random(seed), set()
     for _, indices in sorted(members.items()):
         count = min(max(1, round(fraction * len(indices))), len(indices) - 1)
-        held.update(shuffler.sample(indices, count))
+        if lottery:
+            held.update(sorted(indices, key=lambda i: lottery[i])[:count])
+        else:
+            held.update(shuffler.sample(indices, count))
     if not held:
         raise ValueError("every class has just one image, so none can be held out. Add images.")
     return [i for i in range(len(labels)) if i not in held], sorted(held)
 
 
-def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
-    """The upright, 8-bit RGB picture that a viewer shows.
+def set_aside(
+    split: Split, hashes: dict[str, str], shares: dict[str, float], seed: int
+) -> dict[str, list[str]]:
+    """Hold out each share in turn, such as "test" and then "val", and give its photos' names.
 
-    A JPEG stores blocks of 8 × 8 pixels as waves, so leaving out the fine ones decodes it at a
-    half, a quarter or an eighth of its size, for far less work. Given `at_least`, we take the
-    smallest of those whose sides keep that many pixels.
+    A copy of a training photo would be no test at all. So photos with the same hash count as one,
+    and stay together.
     """
-    with open(path, "rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Pillow warns of large photos, and of odd tags in them.
-        try:
-            image = Image.open(file)  # This reads the header alone.
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if at_least:
-                image.draft(None, (math.ceil(at_least), math.ceil(at_least)))
-            return as_seen(image)
-        except Image.DecompressionBombError:
-            problem = f"has more than {MAX_PIXELS:,} pixels. Shrink or remove it"
-        except Exception:  # What a broken file raises depends on its format, and where it broke.
-            problem = "is empty, cut short or in a format that can't be read. Replace or remove it"
-    raise ValueError(f"{path} {problem}.")
+    left: dict[str, int] = {}  # the label of each hash that is not yet held out
+    for name, label in zip(split.names, split.labels, strict=True):
+        left.setdefault(hashes[name], label)
+    held_out = {}
+    for part, share in shares.items():
+        candidates = list(left)
+        held = hold_out(list(left.values()), share, seed, candidates)[1] if share else []
+        chosen = {candidates[i] for i in held}
+        held_out[part] = [name for name in split.names if hashes[name] in chosen]
+        left = {each: label for each, label in left.items() if each not in chosen}
+    return held_out
+
+
+@dataclass
+class Task:
+    """Which photos a run learns from, and which it is scored on."""
+
+    train: Split  # the whole training split, held-out photos included, so all runs share a cache
+    test: Split | None  # the data set's own test split, if that is what is scored
+    held_out: dict[str, list[str]]  # from `set_aside`
+    hashes: dict[str, str]  # of every photo's contents, by name
+
+    @property
+    def part(self) -> str:
+        return "val" if self.held_out["val"] else "test"
+
+    @property
+    def learn(self) -> list[int]:
+        held = {*self.held_out["test"], *self.held_out["val"]}
+        return [i for i, name in enumerate(self.train.names) if name not in held]
+
+    @property
+    def held(self) -> list[int]:
+        names = set(self.held_out[self.part])
+        return [i for i, name in enumerate(self.train.names) if name in names]
+
+    @property
+    def scored(self) -> Split:
+        return self.test or self.train.subset(self.held)
 
 
 class Photos(Dataset):
@@ -149,7 +195,8 @@ class Photos(Dataset):
             tensor = _random_crop(image, self.size, seed)
         else:
             # With twice the pixels that it needs, the resize gives nearly what all would give.
-            image = self.split.picture(index, at_least=max(_SMALL, 2 * self.size / self.crop))
+            needed = self.size / (self.crop or 1)
+            image = self.split.picture(index, at_least=max(_SMALL, 2 * needed))
             tensor = preprocess(image, self.size, self.crop)
         return tensor, self.split.labels[index]
 
@@ -158,7 +205,7 @@ def _random_crop(image: Image.Image, size: int, seed: int) -> Tensor:
     """Augmentation: a different view of the photo in every epoch.
 
     A bird is the same bird nearer, off centre or facing left. Showing it so teaches the model to
-    ignore those things, and makes the photo far harder to learn by heart.
+    ignore those things, and makes overfitting far harder.
 
     PAPER-SILENT: this is the common recipe. It takes 8 to 100% of the photo's area, in a shape
     from 3:4 to 4:3, and mirrors it half of the time.

@@ -11,20 +11,22 @@ nothing else need be given.
 An accuracy is an estimate from a sample of images, and comes with a 95% interval. On CUB's 5,794
 test images that is about ±0.9 points, which is worth remembering when two models differ by less.
 
-Read `predict` and `score`, which train.py also uses, then `main`.
+Read `predict` and `score`, which train.py also uses, and then `main`, the command.
 """
 
+import argparse
 import math
 from collections.abc import Callable
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import data
-from support import answers, hardware, scored_images
+from support import answers, hardware, photo_files, scored_images
 from support.console import plain_errors, progress
+from support.files import user_path
 from svdvit import load_checkpoint
 
 
@@ -90,33 +92,72 @@ def _wilson(share: float, count: int) -> list[float]:
     return [100 * max(0, low), 100 * min(1, high)]
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        args = answers.parse(argv)
-        model, saved = load_checkpoint(args.checkpoint)
-        device = hardware.pick_device(args.device)
-        precision = args.precision or hardware.pick_precision(saved["precision"], device)
-        model.to(device)
+    args = _parse(argv)
+    model, saved = load_checkpoint(args.checkpoint)
+    device = hardware.pick_device(args.device)
+    precision = args.precision or hardware.pick_precision(saved["precision"], device)
+    model.to(device)
 
-        # A photo must be prepared just as it was for this model's tests in training.
-        size, crop = model.config.image_size, saved["settings"]["crop"]
-        if args.images:
-            split = answers.find_photos(args.images)
-            photos: data.Photos = answers.Unlabelled(split, size, crop)
-        else:
-            split = scored_images.choose(saved, args.split, args.dataset, args.data_dir)
-            photos = data.Photos(split, size, crop)
-        workers = hardware.pick_workers(None, device) if len(split) > args.micro_batch else 0
-        loader = data.Loader(photos, range(len(split)), args.micro_batch, workers)
+    if args.images:  # New photos have no labels, so each gets a stand-in.
+        names = photo_files.find(args.images)
+        split = data.Split([Path(name) for name in names], [0] * len(names), [], names)
+    else:
+        split = photos_to_score(saved, args.split, args.dataset, args.data_dir)
+    # A photo must be prepared just as it was for this model's tests in training.
+    photos = data.Photos(split, model.config.image_size, saved["settings"]["crop"])
+    dataset = answers.Forgiving(photos) if args.images else photos  # It skips a broken file.
+    workers = hardware.pick_workers(args.workers, device) if len(split) > args.micro_batch else 0
+    loader = data.Loader(dataset, range(len(split)), args.micro_batch, workers)
 
-        if args.images:
-            forward = partial(_logits, model, device, precision)
-            answers.label_photos(forward, loader, split.names, saved["classes"], args)
-        else:
-            logits = predict(model, loader, device, precision)
-            answers.report(
-                {**score(logits, split.labels), "split": args.split}, logits, split, args
-            )
+    if args.images:  # Answers are written batch by batch.
+        batches = progress(loader.epoch(), "classifying", len(loader))
+        results = ((_logits(model, device, precision, x), faults) for x, faults in batches)
+        answers.report_labels(results, split.names, saved["classes"], args)
+    else:
+        logits = predict(model, loader, device, precision)
+        scores = {**score(logits, split.labels), "split": args.split}
+        answers.report_scores(scores, logits, split, args)
+
+
+def photos_to_score(
+    saved: dict[str, Any], part: str, dataset: str | None = None, data_dir: str | None = None
+) -> data.Split:
+    """The data set's test split, if it has one. Otherwise, photos that the model never saw: those
+    that its run held out, which the checkpoint names, or all that are new in another folder."""
+    name = dataset or saved["settings"]["dataset"]
+    train_split, test_split = data.load(name, data_dir or saved["settings"]["data_dir"])
+    saved = scored_images.with_hashes(saved)
+    if part == "test" and test_split is not None:
+        split, why = test_split, scored_images.own_test_split(name, test_split)
+    else:
+        indices, why = scored_images.unseen(saved, part, train_split, name, dataset is not None)
+        split = train_split.subset(indices)
+    split = split.relabel(saved["classes"])  # The head's outputs are in the checkpoint's order.
+    scored_images.announce(saved, split, name, why)
+    return split
+
+
+def _parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Score a checkpoint, or classify photos with it.")
+    add = parser.add_argument
+    add("checkpoint", help="a ckpt.pt that train.py wrote, or its folder")
+    add("images", nargs="*", help="photos or folders to classify (default: score the test images)")
+    add("--dataset", help="a data set or folder to score (default: the run's)")
+    add("--data-dir", help="where the named data sets live (default: the run's)")
+    add("--split", choices=("test", "val"), default="test", help="what to score (default: test)")
+    add("--top", type=int, default=1, help="guesses to give for each photo (default: 1)")
+    add("--csv", type=user_path, help="also write a row per photo to this file (default: none)")
+    add("--json", action="store_true", help="print JSON (default: text)")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
+    precisions = ("float32", "bfloat16", "float16")
+    add("--precision", choices=precisions, help="(default: the run's, if this device has it)")
+    add("--micro-batch", type=int, default=16, help="images per forward pass (default: 16)")
+    add("--workers", type=int, help="loader processes (default: as train.py)")
+    args = parser.parse_intermixed_args(argv)
+    answers.check_flags(args)
+    return args
 
 
 if __name__ == "__main__":

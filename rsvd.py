@@ -32,6 +32,7 @@ def halko(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return u (..., T, n), s (..., n) and v (..., C, n) of x (..., T, C), where n is `rank`."""
     _check(x, rank, oversample, iterations)
+    x = x.to(torch.promote_types(x.dtype, torch.float32))  # QR takes no integers or 16-bit floats.
 
     # Algorithm 4.4, randomized subspace iteration: find a basis Q that nearly holds the leading uᵢ.
     # The "sketch" Ω has k = n + oversample columns. With spare ones, bad luck rarely misses a uᵢ.
@@ -64,8 +65,8 @@ def rsvd(
     """`halko` for a network, which needs speed, finite gradients and signs that stay put.
 
     `sketch` is Ω, (T, k) or (..., T, k); gradients reach both it and x. The result is float32, or
-    float64 if x is. A piece with σᵢ below about σ₁ / 1000 can be lost, even in float64: changes 3
-    and 4 each square it, and it sinks below change 4's shift. For such pieces, use `halko`.
+    float64 if x is. A piece with σᵢ below about σ₁ / 1000 can be lost, even in float64. For such
+    pieces, use `halko`.
     """
     _check(x, rank, oversample, iterations, sketch, signs)
 
@@ -126,6 +127,7 @@ def _cholesky_qr(y: Tensor) -> Tensor:
     y64 = y.double()  # Sizes that differ a thousandfold in Y differ a millionfold in Yᵀ Y.
     overlaps = y64.mT @ y64  # (..., k, k)
     # Dependent columns would leave R with no inverse. With the shift, they fade to zero instead.
+    # So do very weak ones: Y = X Xᵀ Q holds σ², so Yᵀ Y holds σ⁴, and (1 / 1000)⁴ nears the shift.
     total = overlaps.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
     shift = 1e-14 * _nonzero(total) * torch.eye(y.shape[-1], device=y.device)
     r, _ = torch.linalg.cholesky_ex(overlaps + shift, upper=True)

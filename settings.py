@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rsvd import SIGN_RULES
-from support import options, run_folder, warm_start, weight_files
+from support import options, run_folder, weight_configs, weight_files
 from svdvit import VARIANTS, Config
 from weights_convert import shape_of
 
@@ -29,6 +29,7 @@ _LIMITS = {
     "ssva_tokens": 4096,
     "idrsvd_dim": 16_384,
     "workers": 256,
+    "logit_adjustment": 100,
 }
 _MAX_PARAMETERS = 5e9
 
@@ -45,7 +46,7 @@ class Settings(Config):
     val_fraction: float = 0.0  # share of the training set to hold out and score in place of test
     split_seed: int = 0  # chooses the held-out images, so that runs of any seed share them
     augment: bool = True  # random crops and flips
-    crop: float = 0.875  # the central crop's share of the shorter side, when not augmenting
+    crop: float = 0.875  # the central crop's share of the shorter side, or 0 for the whole photo
 
     weights: str = "in21k"  # in21k, augreg, dinov2-small, none, a file of weights or a ckpt.pt
     freeze: int = 0  # leave the embedding and this many blocks untrained; 0 trains everything
@@ -62,6 +63,7 @@ class Settings(Config):
     momentum: float = 0.9  # SGD's momentum, or Adam's first beta
     weight_decay: float = 0.0  # decoupled for Adam, as in AdamW
     label_smoothing: float = 0.0  # share of each label that is spread over all classes
+    logit_adjustment: float = 0.0  # tau: how far the loss makes up for classes of uneven size
     eval_every: int = 1  # epochs between scorings; the last epoch is always scored
     seed: int = 0  # decides initial weights, order, augmentation and sketches
 
@@ -89,18 +91,20 @@ def parse(argv: list[str] | None = None) -> Settings:
 
 def complete(values: dict[str, Any]) -> Settings:
     """Settings with these values, where the weights decide the rest of the model's shape."""
-    earlier = warm_start.inherited(values)  # The model of a run, if `weights` is a run's ckpt.pt.
+    earlier = weight_files.inherited(values)  # The model of a run, if `weights` is its ckpt.pt.
     source = values.get("weights", Settings.weights)
     is_file = source not in run_folder.NOT_PATHS["weights"]
     if begun := run_folder.begun(vars(Settings()) | earlier | values):
         # A resumed run keeps what its weights decided, even if their file has gone.
         saved = options.convert(Settings, options.read_yaml(begun / "config.yaml"))
-        decided = vars(Config()) if is_file else weight_files.SHAPE
-        return Settings(**{name: saved[name] for name in decided if name in saved} | values)
+        decided = vars(Config()) if is_file else weight_configs.SHAPE
+        kept = {name: saved[name] for name in decided if name in saved}
+        run_folder.refuse_changes(begun, kept, values)
+        return Settings(**kept | values)
     values = earlier | values
     if source in weight_files.NAMED or (is_file and Path(source).expanduser().is_file()):
-        asked = {name: values[name] for name in weight_files.SHAPE if name in values}
-        values = weight_files.agree(shape_of(source), asked, source) | values
+        asked = {name: values[name] for name in weight_configs.SHAPE if name in values}
+        values = weight_configs.agree(shape_of(source), asked, source) | values
     return Settings(**values)
 
 
@@ -112,11 +116,11 @@ def _check(s: Settings) -> None:
 
     require("epochs batch_size micro_batch save_every eval_every", lambda x: x > 0, "above 0")
     require("lr head_lr", lambda x: x > 0, "above 0")
-    require("warmup_epochs weight_decay workers", lambda x: x >= 0, "0 or more")
+    require("warmup_epochs weight_decay workers logit_adjustment", lambda x: x >= 0, "0 or more")
     require("seed split_seed", lambda x: 0 <= x <= 2**32, "from 0 to 2^32")
     require("val_fraction momentum label_smoothing", lambda x: 0 <= x < 1, "from 0 to below 1")
     require("test_fraction", lambda x: 0 < x < 1, "above 0 and below 1")
-    require("crop", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require("crop", lambda x: 0 <= x <= 1, "from 0 to 1")
     require("freeze", lambda x: 0 <= x <= s.depth, f"from 0 to {s.depth}")
     for name, choices in CHOICES.items():
         require(name, choices.__contains__, f"one of {', '.join(choices)}")
@@ -131,6 +135,6 @@ def _check(s: Settings) -> None:
         )
     if s.has_module and s.layer < s.freeze:
         raise ValueError(
-            f"layer {s.layer} puts the module inside the {s.freeze} frozen blocks. "
+            f"layer {s.layer} puts the pooling inside the {s.freeze} frozen blocks. "
             f"Use --freeze {s.layer}, or --layer {s.freeze}."
         )

@@ -2,20 +2,20 @@
 
 A Vision Transformer (ViT) cuts an image into N square patches and turns each into a token, a
 vector of C numbers. One learned token, [CLS] for "class", joins them. In each of 12 blocks every
-token gathers from the others (attention) and then digests what it got (an MLP, two linear layers).
+token gathers from the others (attention), and is then transformed alone by a small network (MLP).
 "Layer 5" means the tokens after 5 blocks. At the end a linear classifier, "the head", reads the
 class from [CLS] alone, so training teaches [CLS] to gather whatever describes the image.
 
 SVD-ViT (Murata and Hotta, arXiv 2602.02765) stops between two blocks and looks at the tokens as
 one matrix X, a row per token. A left singular vector of X has one number per token, so it can be
 drawn over the image. The leading ones are the patterns that account for most of X, and the paper's
-hope is that they pick out the object. "The module" sums the tokens under each of n patterns, and
-the n sums, called [SPC] tokens, take the place of [CLS].
+hope is that they pick out the object. SPC sums the tokens under each of n patterns, and the n sums,
+called [SPC] tokens, take the place of [CLS]. Reducing many tokens to a few is called pooling.
 
   1. The ViT's block.
   2. The whole model.
-  3. The paper's modules. SPC is the one above. SSVA mixes its patterns; ID-RSVD steers its SVD.
-  4. The subspace, which the paper doesn't have: a "readout" of all the last tokens, for the head.
+  3. The paper's pooling, SPC, with its two additions: SSVA mixes patterns; ID-RSVD steers the SVD.
+  4. Wide readouts, which the paper doesn't have: they describe all the last tokens to the head.
   5. The model's input.
 
 What follows those can be skipped. `python svdvit.py` prints the tokens' shape at each stage.
@@ -26,6 +26,7 @@ a choice that it leaves open.
 """
 
 import argparse
+import os
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -67,13 +68,15 @@ class Attention(nn.Module):
         parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # 3 × (batch, T, H, D)
         return tuple(part.transpose(1, 2) for part in parts)  # 3 × (batch, H, T, D)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
+        """With `keep`, only that many tokens in front ask a query. All still offer their keys."""
         queries, keys, values = self.split(x)
+        queries = queries[:, :, :keep]  # A slice up to None keeps everything.
         gathered = F.scaled_dot_product_attention(queries, keys, values)  # the two lines above
-        return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T, C)
+        return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T or keep, C)
 
     def map(self, x: Tensor, n: int) -> Tensor:
-        """Where the n tokens in front look: the softmax that `forward` keeps to itself."""
+        """The first n tokens' attention weights, for drawing. `forward` never returns them."""
         queries, keys, _ = self.split(x)
         scores = queries[:, :, :n] @ keys.mT / keys.shape[-1] ** 0.5
         return scores.float().softmax(-1)  # (batch, H, n, T)
@@ -82,10 +85,15 @@ class Attention(nn.Module):
 class Block(nn.Module):
     """Attention moves information between tokens; the MLP works on each token alone.
 
-    Both read a normalized copy of the tokens (LayerNorm gives each a mean of 0 and a variance of
-    1, then a learned gain and bias) and add their result to the original. So the tokens themselves
-    are never normalized, and in some pretrained ViTs a few grow to many times the usual length.
-    Those are the "artifacts" that take the first singular vector of deep layers (§3.1).
+    The MLP (multilayer perceptron) is two linear layers with a nonlinearity between them. GELU lets
+    positive numbers through and turns negative ones to nearly zero, so each hidden unit responds
+    only to its own pattern. Without it, the two layers would amount to a single linear map.
+
+    Both parts read a normalized copy of the tokens (LayerNorm gives each a mean of 0 and a variance
+    of 1, then a learned gain and bias) and add their result to the original. That sum, a residual
+    connection, gives gradients a direct path through a deep model. It also means that the tokens
+    themselves are never normalized, and in some pretrained ViTs a few grow to many times the usual
+    length. Those are the "artifacts" that take the first singular vector of deep layers (§3.1).
     """
 
     def __init__(self, dim: int, heads: int, hidden: int, eps: float) -> None:
@@ -98,10 +106,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        if keep is None:
-            x = x + self.attn(self.norm1(x))
-        else:  # A shortcut for the last block: the same, for the first `keep` tokens alone.
-            x = x[:, :keep] + _attend_from_front(self.attn, self.norm1(x), keep)
+        x = x[:, :keep] + self.attn(self.norm1(x), keep)
         return x + self.mlp(self.norm2(x))
 
 
@@ -122,7 +127,7 @@ class Config:
     num_classes: int = 1000  # outputs of the head; 0 leaves the head out
 
     variant: str = "spc"  # which tokens the head reads, and how they are made
-    layer: int = 11  # the module goes after this many blocks, if the variant has one
+    layer: int = 11  # the pooling goes after this many blocks, if the variant has one
 
     # The options of parts 3 and 4, which explain them.
     rank: int = 8  # n, the number of singular vectors
@@ -133,7 +138,7 @@ class Config:
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
     stop_gradient: bool = False  # let no gradient pass through the SVD to the tokens
     squared: bool = False  # pool with the squares of the weights, which have no sign
-    normalize: bool = False  # give the module the patch tokens alone, each after LayerNorm
+    normalize: bool = False  # pool the patch tokens alone, each after LayerNorm
     ssva_tokens: int = 4  # n', the number of tokens that SSVA mixes them into
     idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
@@ -148,6 +153,7 @@ class Config:
 
     @property
     def has_module(self) -> bool:
+        """Whether a pooling, such as SPC, stands at `layer`."""
         return self.variant in POOLINGS
 
     @property
@@ -180,20 +186,11 @@ class SVDViT(nn.Module):
         # so that the first steps push no noise into the pretrained blocks.
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
-        self.spc = POOLINGS[c.variant](c) if c.has_module else None  # the module: part 3
+        self.spc = POOLINGS[c.variant](c) if c.has_module else None  # part 3
 
     def forward(self, images: Tensor) -> Tensor:
-        """The shapes are those of the variant `spc`."""
-        c = self.config
-        layer = c.layer if c.has_module else 0
-
         x = self.embed(images)  # [CLS] and the patches: (batch, 1 + N, C)
-        for block in self.blocks[:layer]:
-            x = block(x)
-        if self.spc is not None:  # Without this step, the model is a plain ViT.
-            x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
-        x = self._last_blocks(x, start=layer)  # the rest, giving the tokens that the head needs
-        features = self._summarize(x)  # (batch, C)
+        features = self.encode(x)  # (batch, C), or wider with a readout
         return self.head(features)  # (batch, classes)
 
     def embed(self, images: Tensor) -> Tensor:
@@ -204,35 +201,34 @@ class SVDViT(nn.Module):
         cls = (self.cls_token + self.pos_embed[:, :1]).expand(images.shape[0], -1, -1)
         return torch.cat([cls, patches], dim=1)
 
-    def _last_blocks(self, x: Tensor, start: int) -> Tensor:
-        """Run `blocks[start:]`. Only a readout needs the patches afterwards, so without one we drop
-        them, and the last block can save the work of updating them."""
-        keep = None if self.readout else x.shape[1] - self.config.patches  # 1 for [CLS], or n
+    def encode(self, x: Tensor, start: int = 0) -> Tensor:
+        """The tokens after `start` blocks -> the one vector that the head reads."""
+        c = self.config
+        if self.spc is not None and start <= c.layer:  # Without this step, it is a plain ViT.
+            for block in self.blocks[start : c.layer]:
+                x = block(x)
+            x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
+            start = c.layer
+
+        # Only a readout needs the patches at the end. Otherwise the last block saves most of its
+        # work, by updating just the tokens in front: 1 for [CLS], or n.
+        keep = None if self.readout else x.shape[1] - c.patches
         for block in self.blocks[start:]:
             x = block(x, keep if block is self.blocks[-1] else None)
-        return x[:, :keep]
 
-    def _summarize(self, x: Tensor) -> Tensor:
-        """The tokens that are left -> one vector. The paper averages its [SPC] tokens."""
-        x = self.norm(x)  # PAPER-SILENT: the final LayerNorm comes before the average, as in timm.
+        # The paper averages its [SPC] tokens. PAPER-SILENT: LayerNorm comes first, as in timm.
+        x = self.norm(x[:, :keep])
         return self.readout(x) if self.readout else x.mean(dim=1)
 
     # That is the whole model: go on to part 3. These are other ways in, for training and looking.
 
     def features(self, images: Tensor) -> Tensor:
         """What the head reads: one vector for each image."""
-        return self._features_from(self.embed(images), start=0)
+        return self.encode(self.embed(images))
 
     def finish(self, x: Tensor, start: int) -> Tensor:
         """`forward`, from the tokens after `start` blocks, such as cache.py saves."""
-        return self.head(self._features_from(x, start))
-
-    def _features_from(self, x: Tensor, start: int) -> Tensor:
-        if self.spc is not None and start <= self.config.layer:
-            for block in self.blocks[start : self.config.layer]:
-                x = block(x)
-            x, start = self.spc(x), self.config.layer
-        return self._summarize(self._last_blocks(x, start))
+        return self.head(self.encode(x, start))
 
     def inspect(self, images: Tensor, layer: int) -> "Inspection":
         """The tokens, singular vectors and attention after `layer` blocks."""
@@ -241,15 +237,15 @@ class SVDViT(nn.Module):
 
     def inspect_all(self, images: Tensor) -> Iterator["Inspection"]:
         """`inspect` for layers 0, 1, ..., depth, in one pass. Every variant gets the same plain
-        SVD here, so that models can be compared; `spc.pooling` gives what a module pools with."""
+        SVD here, so that models can be compared; `spc.pooling` gives SPC's own weights."""
         return _inspect(self, images)
 
     def load_backbone(self, state: dict[str, Tensor]) -> None:
-        """Load a plain ViT's weights, in timm's names. The head and the module stay as they are."""
+        """Load a plain ViT's weights, in timm's names. The head and the pooling don't change."""
         _load_backbone(self, state)
 
 
-# ---- 3. The paper's three modules. ----
+# ---- 3. The paper's pooling. ----
 
 
 class SPC(nn.Module):
@@ -272,6 +268,8 @@ class SPC(nn.Module):
         self.idrsvd = IDRSVD(c) if "idrsvd" in c.variant else None
         # A buffer is saved with the model, like a parameter, but doesn't learn.
         self.register_buffer("sketch", _fixed_noise(tokens, c.sketch_size))
+        if c.variant == "mean" and type(self) is SPC:  # `SPC(variant="mean")` asks for a `Mean`.
+            self.__class__ = Mean
 
     def forward(self, x: Tensor) -> Tensor:
         patches = x[:, 1:]  # (batch, N, C)
@@ -286,9 +284,6 @@ class SPC(nn.Module):
 
     def pooling(self, x: Tensor) -> Tensor:
         """How much each token counts in each summary: (batch, n, 1 + N). Plainly, this is Uᵀ."""
-        if self.config.variant == "mean":
-            # Our own control: equal weights, to tell "SVD helps" from "pooling helps".
-            return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])
         weights = self.singular_vectors(x).mT
         if self.ssva is not None:
             weights = self.ssva(x, weights)
@@ -311,6 +306,13 @@ class SPC(nn.Module):
             x = x.detach()
         u, _, _ = rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)
         return u.to(x.dtype)
+
+
+class Mean(SPC):
+    """Our control, which tells "the SVD helps" from "pooling helps": one token, equal weights."""
+
+    def pooling(self, x: Tensor) -> Tensor:
+        return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])  # (batch, 1, 1 + N)
 
 
 class SSVA(nn.Module):
@@ -354,26 +356,26 @@ class IDRSVD(nn.Module):
         return self.phi(x) @ self.directions  # Eq. 7, Ω = φ(X) L: (batch, 1 + N, k)
 
 
-# ---- 4. Past the paper: the subspace. ----
+# ---- 4. Past the paper: wide readouts. ----
+#
+# Uᵀ X = Σ Vᵀ, and LayerNorm removes the σᵢ, so SPC's tokens are really the right singular vectors
+# vᵢ. A linear head does badly on those: whatever rewards vᵢ punishes -vᵢ, and no sign rule picks
+# the same way for every photo. But vᵢ vᵢᵀ has no sign. So from the last block's patch tokens X,
+# all three readouts give the head
+#
+#     V f(Σ) Vᵀ = f(σ₁) v₁ v₁ᵀ + f(σ₂) v₂ v₂ᵀ + ...
+#
+# and differ only in the weight f(σ). What helps is a flat f, under which one patch of headlamp
+# counts as much as a hundred of sky. The SVD explains all three, but only `Subspace` computes one.
+#
+# This is called second-order pooling. On convolutional networks, Wei et al. pooled a subspace
+# ("Grassmann Pooling", ECCV 2018), and Li et al. a power of the covariance ("Is Second-order
+# Information Helpful for Large-scale Visual Recognition?", ICCV 2017).
 
 
 class Subspace(nn.Module):
-    """Describe an image by the leading directions of its patch tokens, after the last block.
-
-    Uᵀ X = Σ Vᵀ, and LayerNorm removes the σᵢ, so SPC's tokens are really the right singular vectors
-    vᵢ. A linear head does badly on those: whatever rewards vᵢ punishes -vᵢ, and no sign rule picks
-    the same way for every photo. But vᵢ vᵢᵀ has no sign. So beside [CLS], the head gets
-
-        V Σᵖ Vᵀ = σ₁ᵖ v₁ v₁ᵀ + ... + σₙᵖ vₙ vₙᵀ
-
-    With p = 2 and every vector, that is Xᵀ X, where a hundred patches of sky outweigh one patch of
-    headlamp. With p = 0 it is the projector onto the leading vᵢ, where each direction counts once,
-    however many patches repeat it. That evening-out is what takes an SVD.
-
-    The idea is not ours. For convolutional networks, see Wei et al., "Grassmann Pooling" (ECCV
-    2018), and Li et al., "Is Second-order Information Helpful for Large-scale Visual Recognition?"
-    (ICCV 2017).
-    """
+    """f(σ) = σᵖ for the leading vectors, and 0 for the rest. By default p = 0, so each leading
+    direction counts once, and V Vᵀ is the projection onto the subspace that they span."""
 
     projection: Tensor
     sketch: Tensor
@@ -401,28 +403,54 @@ class Subspace(nn.Module):
         if c.stop_gradient:
             x = x.detach()
         _, s, v = rsvd(x, self.rank, sketch=self.sketch, iterations=c.iterations)
-        v, weights = v.to(x.dtype), s.clamp_min(1e-6).to(x.dtype) ** c.subspace_power
+        # σᵖ soon overflows. Only the weights' ratios matter, so we limit their common factor σ₁ᵖ.
+        s, p = s.clamp_min(1e-6), c.subspace_power
+        largest = s.detach().amax(dim=1, keepdim=True)
+        weights = (s / largest) ** p * (largest**p).clamp(1e-9, 1e17)
+        v, weights = v.to(x.dtype), weights.to(x.dtype)
         return (v * weights[:, None]) @ (v.mT @ self.projection)  # never forms C × C
 
 
 class Covariance(Subspace):
-    """The control that tells "SVD helps" from "a wide head helps": Xᵀ X P needs no SVD."""
+    """f(σ) = σ², which is Xᵀ X. The strongest few directions drown out the others."""
 
     def describe(self, x: Tensor) -> Tensor:
         return x.mT @ (x @ self.projection)
 
 
-# To add a variant, write a module that is built from a `Config`, and name it in one of these.
+class Whitened(Subspace):
+    """f(σ) = σ² / (σ² + λ): near 1 for every strong direction, and fading for the weak ones.
+
+    Put X = U Σ Vᵀ into Xᵀ (X Xᵀ + λI)⁻¹ X, and U cancels to leave V f(Σ) Vᵀ. So it takes only a
+    linear solve. λ is the mean of X Xᵀ's diagonal: the mean squared length of a token.
+    """
+
+    def describe(self, x: Tensor) -> Tensor:
+        x = x.detach() if self.config.stop_gradient else x
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # There is no solver for 16 bits.
+        gram = x @ x.mT  # (batch, N, N)
+        lam = gram.diagonal(dim1=1, dim2=2).mean(dim=1).clamp_min(1e-12)[:, None, None]
+        # Cholesky's method is the quick way to solve with a symmetric, positive definite matrix.
+        factor, _ = torch.linalg.cholesky_ex(gram + lam * torch.eye(x.shape[1], device=x.device))
+        solved = torch.cholesky_solve(x @ self.projection.to(x), factor)  # (batch, N, 64)
+        return (x.mT @ solved).to(self.projection)
+
+
+# To add a variant, write an `nn.Module` that takes a `Config`, and name it in one of these.
 # A pooling goes after `layer` blocks, and turns [CLS] and the patches into any number of tokens
 # followed by the patches. A readout turns the last tokens into `width` numbers for the head.
 POOLINGS: dict[str, Callable[[Config], Any]] = {
-    "mean": SPC,
+    "mean": Mean,
     "spc": SPC,
     "spc+ssva": SPC,
     "spc+idrsvd": SPC,
     "spc+ssva+idrsvd": SPC,
 }
-READOUTS: dict[str, Callable[[Config], Any]] = {"subspace": Subspace, "covariance": Covariance}
+READOUTS: dict[str, Callable[[Config], Any]] = {
+    "subspace": Subspace,
+    "covariance": Covariance,
+    "whitened": Whitened,
+}
 # `cls` is the plain ViT and `cls8` has eight class tokens: the paper's baselines.
 VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS)
 
@@ -432,7 +460,7 @@ VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS)
 
 def preprocess(image: Image.Image, size: int = 224, crop: float = 0.875) -> Tensor:
     """A photo -> (3, size, size). A model answers well only to photos prepared as in its training,
-    so give its own `size` and `crop`. A plain resize would squash the photo, and change answers.
+    so give its own `size` and `crop`.
 
     PAPER-SILENT: the common recipe, the central 224 pixels of a photo resized to 256.
     """
@@ -440,7 +468,10 @@ def preprocess(image: Image.Image, size: int = 224, crop: float = 0.875) -> Tens
 
 
 def center_crop(image: Image.Image, size: int, crop: float) -> Image.Image:
-    """The central square, `crop` times the shorter side, resized to `size`."""
+    """The central square, `crop` times the shorter side, resized to `size`. A `crop` of 0 means
+    no crop: the whole photo is squeezed into the square, so nothing at its ends is lost."""
+    if crop == 0:
+        return image.resize((size, size), Image.Resampling.BILINEAR)
     side = max(1, round(crop * min(image.size)))
     left, top = (image.width - side) // 2, (image.height - side) // 2
     square = (left, top, left + side, top + side)
@@ -453,24 +484,13 @@ def to_tensor(image: Image.Image) -> Tensor:
     return pixels.float().div_(127.5).sub_(1)
 
 
-# ---- Shortcuts, loading and checks. Nothing below changes the method. ----
+# ---- Loading and checks. Nothing below changes the method. ----
 
-
-def _attend_from_front(attn: Attention, x: Tensor, n: int) -> Tensor:
-    """`attn(x)[:, :n]`, for a fraction of the work.
-
-    With few queries, keys and values need never be formed. query·(Wₖ x) = (Wₖᵀ query)·x moves Wₖ
-    onto the queries, and averaging Wᵥ x is the same as applying Wᵥ to the averaged x. The keys'
-    bias adds the same amount to all of a query's scores, which softmax ignores.
-    """
-    w_q, w_k, w_v = attn.qkv.weight.unflatten(0, (3, attn.heads, -1))  # each (H, D, C)
-    bias_q, _, bias_v = attn.qkv.bias.unflatten(0, (3, attn.heads, -1))  # each (H, D)
-    queries = torch.einsum("bnc,hdc->bnhd", x[:, :n], w_q) + bias_q
-    queries = torch.einsum("bnhd,hdc->bnhc", queries / queries.shape[-1] ** 0.5, w_k)
-    x = x.to(queries.dtype)
-    averaged = (queries.flatten(1, 2) @ x.mT).softmax(-1) @ x  # (batch, n H, C)
-    gathered = torch.einsum("bnhc,hdc->bnhd", averaged.view_as(queries), w_v) + bias_v
-    return attn.proj(gathered.flatten(2))  # (batch, n, C)
+_MIRRORS = {
+    "TRANSPOSE": (5, 6, 7, 8),
+    "FLIP_LEFT_RIGHT": (2, 3, 6, 7),
+    "FLIP_TOP_BOTTOM": (3, 4, 7, 8),
+}
 
 
 def _fixed_noise(*shape: int) -> Tensor:
@@ -501,10 +521,10 @@ def _count_front_tokens(config: Config) -> int:
 def as_seen(image: Image.Image) -> Image.Image:
     """The upright, 8-bit RGB picture that a viewer shows, whatever the file holds."""
     image.load()
-    turn = None
-    with suppress(SyntaxError, ValueError):  # A viewer ignores a note that it can't read.
-        # Phones store pixels sideways, with a note that says how to turn them.
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    turn = 1
+    with suppress(SyntaxError, ValueError):  # A viewer ignores a tag that it can't read.
+        # Phones store pixels sideways, with an EXIF tag from 1 to 8 that says how to turn them.
+        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
     _require(image.mode != "F", "floating-point pixels have no known range")
     if image.mode.startswith("I"):  # 16 bits: `convert` would clip all above 255 to white.
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
@@ -512,27 +532,17 @@ def as_seen(image: Image.Image) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode != "RGB":
         image = image.convert("RGB")
-    if turn is not None:
-        image = image.transpose(Image.Transpose[turn])
-        image.info = {}  # The note goes, so that nobody turns it again.
+    for mirror, turns in _MIRRORS.items():  # Each of the eight turns is some of three mirrorings.
+        if turn in turns:
+            image = image.transpose(Image.Transpose[mirror])
+            image.info = {}  # The tag goes, so that nobody turns it again.
     return image
-
-
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 
 
 class Inspection(NamedTuple):
     """What one layer holds. Along T, the last N entries are the patches, row by row."""
 
-    tokens: Tensor  # (batch, T, C), after that many blocks and before a module placed there
+    tokens: Tensor  # (batch, T, C), after that many blocks and before any pooling there
     u: Tensor  # (batch, T, n), their leading left singular vectors
     s: Tensor  # (batch, n), and singular values
     attention: Tensor | None  # (batch, T), where [CLS] or [SPC] looked in that block, if any
@@ -573,7 +583,9 @@ CHECKPOINT_VERSION = 2
 
 def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
     """Return the model that train.py saved, ready to evaluate on the CPU, and all else in the file:
-    its classes, settings and history (docs/checkpoints.md)."""
+    its classes, settings and history (docs/checkpoints.md). `path` may be the run's folder."""
+    path = Path(os.path.expanduser(path))
+    path = path / "ckpt.pt" if path.is_dir() else path
     with open(path, "rb") as file:
         try:
             # A checkpoint is a zip file, whose checksums torch.load doesn't look at.

@@ -13,25 +13,149 @@ that (the gradient), and move every weight a little the better way. An epoch sho
 
 The SVD needs no loss of its own, since gradients flow through it as through any other layer.
 
-The file has three parts: the schedule, which says how far to move; the step; and the loop.
-support/run.py does the rest. It finds the photos, builds the model, and keeps the run's folder.
+Start with `train`, at the top: it is the whole program, in five stages. The functions below it
+fill in the photos, the model and the batches, then the schedule, and then the step itself.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import cache
+import data
 import settings
 from evaluate import predict, score
 from settings import Settings
+from support import advice, hardware
 from support.console import plain_errors, progress
-from support.hardware import autocast, move
-from support.run import open_run, report
+from support.run_folder import open_run, report
 from svdvit import SVDViT
+from weights_convert import load_pretrained
+
+
+def train(s: Settings) -> dict[str, Any]:
+    """Carry out a run, and return its final scores with its folder under "out"."""
+    device = hardware.pick_device(s.device)
+    precision = hardware.native_precision(device) if s.precision == "auto" else s.precision
+    advice.check_settings(s, device, precision)
+
+    # 1. List the photos, and hold some out.
+    task = _list_photos(s)
+
+    # `run` locks the run's folder and writes its files. `run.saved` is the checkpoint that we are
+    # resuming from, and is empty for a new run.
+    with open_run(s) as run:
+        # 2. Build the model. A resumed run goes on with its own, and with its own held-out photos.
+        if run.saved:
+            model, task.held_out = run.saved_model, run.saved["held_out"]
+        else:
+            model = _new_model(s, task.train.classes)
+        run.begin(model.to(device), task, precision)  # It refuses to resume if anything changed.
+
+        # 3. Make the loaders and the optimizer. Frozen blocks, whose weights don't learn, always
+        # turn the same crop into the same tokens. So we can cache those, and start from them.
+        cached = s.cache and s.freeze > 0 and not s.augment
+        train_loader, scored_loader = _loaders(s, task, model, precision, cached)
+        forward = partial(model.finish, start=s.freeze) if cached else model
+        steps = len(train_loader)  # in one epoch
+        labels_seen = torch.tensor(task.train.labels)[task.learn]
+        class_sizes = labels_seen.bincount(minlength=len(task.train.classes))
+        learner = _Learner(s, model, forward, precision, steps, class_sizes)
+        if "optimizer" in run.saved:
+            learner.load_state_dict(run.saved["optimizer"])
+
+        def test() -> tuple[Tensor, dict[str, Any]]:
+            model.eval()
+            logits = predict(forward, scored_loader, device, precision)
+            return logits, {"split": task.part, **score(logits, task.scored.labels)}
+
+        # 4. Loop: a step for every batch, and then a score on photos that no step has seen.
+        logits = None
+        for epoch in run.remaining_epochs():
+            # All randomness in an epoch (order, crops and sketches) comes from this one seed. So
+            # the weights and the optimizer are a run's whole state, and are enough to resume it.
+            seed = s.seed * 1_000_003 + epoch
+            torch.manual_seed(seed)
+            model.train()
+            losses = []
+            batches = progress(train_loader.epoch(seed), f"epoch {epoch + 1}", steps)
+            for number, (inputs, labels) in enumerate(batches, start=epoch * steps):
+                losses.append(learner.step(inputs, labels, number))
+
+            last = epoch + 1 == s.epochs
+            scores: dict[str, Any] = {}
+            if last or (epoch + 1) % s.eval_every == 0:
+                logits, scores = test()
+            run.add_epoch(losses, scores)
+
+            # 5. Save ckpt.pt. A finished run has no more use for the optimizer's state.
+            if last:
+                run.save(model=model.state_dict())
+            elif (epoch + 1) % s.save_every == 0:
+                run.save(model=model.state_dict(), optimizer=learner.state_dict())
+            run.report_epoch()
+
+        # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.
+        if logits is None:  # The run had trained to its end before.
+            logits, scores = test()
+        run.finish(logits, task.scored)
+    return {**scores, "out": str(run.out)}
+
+
+# ---- The photos, the model and the batches ----
+
+
+def _list_photos(s: Settings) -> data.Task:
+    """A data set may come with a test split. If it doesn't, we hold one out ourselves.
+
+    Settings that are chosen by their test score overfit the test photos. So for tuning,
+    `val_fraction` holds out validation photos too, and the run never looks at the test ones.
+    """
+    train_split, test_split = data.load(s.dataset, s.data_dir)
+    shares = {"test": 0 if test_split else s.test_fraction, "val": s.val_fraction}
+    if s.val_fraction:
+        test_split = None
+    hashes = advice.check_photos(s, train_split, test_split)  # a hash of each photo's contents
+    held_out = data.set_aside(train_split, hashes, shares, s.split_seed)
+    return data.Task(train_split, test_split, held_out, hashes)
+
+
+def _new_model(s: Settings, classes: list[str]) -> SVDViT:
+    """A pretrained ViT, with the variant's own parts and a new head for these classes."""
+    torch.manual_seed(s.seed)
+    config = s.model_config(len(classes))
+    return SVDViT(config) if s.weights == "none" else load_pretrained(config, s.weights, classes)
+
+
+def _loaders(
+    s: Settings, task: data.Task, model: SVDViT, precision: str, cached: bool
+) -> tuple[data.Loader, data.Loader]:
+    """Batches to learn from, and batches to score: of photos, or of their cached tokens."""
+    device = model.pos_embed.device
+    workers, pin = hardware.pick_workers(s.workers, device), device.type == "cuda"
+
+    def dataset(split: data.Split) -> Any:
+        photos = data.Photos(split, s.image_size, s.crop, s.augment)
+        if not cached:
+            return photos
+        folder = Path(s.cache_dir).expanduser()
+        batch_size = 4 if device.type == "cpu" else s.micro_batch  # A CPU likes small batches.
+        return cache.frozen_tokens(
+            model, photos, s.freeze, precision, folder, batch_size, workers, task.hashes
+        )
+
+    whole = dataset(task.train)
+    train_loader = data.Loader(whole, task.learn, s.batch_size, workers, pin)
+    scored = dataset(task.test) if task.test else whole
+    indices = range(len(task.test)) if task.test else task.held
+    return train_loader, data.Loader(scored, indices, s.micro_batch, workers, pin)
+
 
 # ---- The schedule ----
 
@@ -78,11 +202,7 @@ def _optimizer(model: SVDViT, s: Settings) -> torch.optim.Optimizer:
 
 
 class _Learner:
-    """A model with its optimizer.
-
-    `forward` is the model. Or, if cache.py has saved what the frozen blocks make of each photo,
-    the inputs are those tokens, and `forward` is the rest of the model.
-    """
+    """A model with its optimizer. `forward` is the model, or what follows its cached blocks."""
 
     def __init__(
         self,
@@ -91,6 +211,7 @@ class _Learner:
         forward: Callable[[Tensor], Tensor],
         precision: str,
         steps_per_epoch: int,
+        class_sizes: Tensor,
     ) -> None:
         self.s, self.model, self.device = s, model, model.pos_embed.device
         self.optimizer = _optimizer(model, s)
@@ -98,11 +219,13 @@ class _Learner:
         warmup_epochs = s.warmup_epochs if s.warmup_epochs < s.epochs else s.epochs / 10
         self.warmup, self.total = warmup_epochs * steps_per_epoch, s.epochs * steps_per_epoch
         self.skips = 0
+        shares = class_sizes.clamp_min(1) / class_sizes.max()
+        self.offsets = s.logit_adjustment * shares.log().to(self.device)  # for `loss`: (classes,)
 
         # Mixed precision: matrix products, nearly all of the work, run several times faster in 16
         # bits. The weights stay in 32, since a step is often too small to change a 16-bit number.
         def mixed(x: Tensor) -> Tensor:
-            with autocast(self.device, precision):
+            with hardware.autocast(self.device, precision):
                 return forward(x).float()
 
         # Compile around autocast, not inside it, or the SVD's backward pass would get 16 bits too.
@@ -121,16 +244,9 @@ class _Learner:
         batch_loss = torch.zeros((), device=self.device)
         size = self.s.micro_batch
         for x, y in zip(inputs.split(size), labels.split(size), strict=True):
-            logits = self.logits(move(x, self.device))  # a score for each class: (size, classes)
-            # Cross-entropy is -log of the probability given to the true class. Label smoothing
-            # asks for less than certainty, which keeps a wide head from learning by heart.
-            losses = F.cross_entropy(
-                logits,
-                move(y, self.device),
-                reduction="sum",
-                label_smoothing=self.s.label_smoothing,
-            )
-            loss = losses / len(labels)  # this piece's share of the batch's mean
+            x, y = hardware.move(x, self.device), hardware.move(y, self.device)
+            logits = self.logits(x)  # a score for each class: (size, classes)
+            loss = self.loss(logits, y) / len(labels)  # this piece's share of the batch's mean
             self.scaler.scale(loss).backward()
             batch_loss += loss.detach()
 
@@ -141,6 +257,21 @@ class _Learner:
         self.scaler.update()
         self.optimizer.zero_grad()
         return batch_loss.item() if finite else None
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Cross-entropy, summed over the images: -log of the probability given to the true class.
+
+        Label smoothing asks for less than certainty, which keeps a wide head from overfitting.
+
+        With classes of uneven size, a model learns to bet on the common ones. Logit adjustment
+        (Menon et al., ICLR 2021) adds τ · log(class size) to the logits, in training alone. That
+        places the bet for the model, whose own logits then need not favour any class. Smoothing
+        must spread in the same proportions, or it would push every answer toward the rare classes.
+        With even classes, or τ = 0, the offsets are zero and this is the usual loss.
+        """
+        smoothing, truth = self.s.label_smoothing, F.one_hot(labels, len(self.offsets))
+        targets = (1 - smoothing) * truth + smoothing * self.offsets.softmax(0)
+        return F.cross_entropy(logits + self.offsets, targets, reduction="sum")
 
     def _is_finite(self, loss: Tensor) -> bool:
         """One NaN would spread to every weight, so its batch is skipped. Many stop the run."""
@@ -163,49 +294,9 @@ class _Learner:
             self.scaler.load_state_dict(state["scaler"])
 
 
-# ---- The loop ----
-
-
-def train(s: Settings) -> dict[str, Any]:
-    """Carry out a run, and return its final scores with its folder under "out"."""
-    with open_run(s) as run:
-        steps = len(run.train_loader)  # in one epoch
-        learner = _Learner(s, run.model, run.forward, run.precision, steps)
-        if run.optimizer_state:  # We are resuming.
-            learner.load_state_dict(run.optimizer_state)
-
-        def test() -> tuple[Tensor, dict[str, Any]]:
-            run.model.eval()
-            logits = predict(run.forward, run.scored_loader, run.device, run.precision)
-            return logits, {"split": run.task.part, **score(logits, run.task.scored.labels)}
-
-        logits = None
-        for epoch in range(len(run.history), s.epochs):
-            # All chance in an epoch (order, crops and sketches) comes from this one number. So the
-            # weights and the optimizer are a run's whole state, and saving those lets it resume.
-            seed = s.seed * 1_000_003 + epoch
-            torch.manual_seed(seed)
-            run.model.train()
-            losses = []
-            batches = progress(run.train_loader.epoch(seed), f"epoch {epoch + 1}", steps)
-            for number, (inputs, labels) in enumerate(batches, start=epoch * steps):
-                losses.append(learner.step(inputs, labels, number))
-
-            scores: dict[str, Any] = {}
-            if (epoch + 1) % s.eval_every == 0 or epoch + 1 == s.epochs:
-                logits, scores = test()
-            run.end_epoch(losses, scores, learner.state_dict())
-
-        # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.
-        if logits is None:  # The run had trained to its end before.
-            logits, scores = test()
-        run.finish(logits)
-    return {**scores, "out": str(run.out)}
-
-
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    with plain_errors():
-        report(train(settings.parse(argv)))
+    report(train(settings.parse(argv)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ instead: 14 million labelled photos for `in21k` and `augreg`, and 142 million un
 only the names and the order of axes differ, so converting is mostly a table of renames.
 
 Some weights come from a model with a step that ours lacks. Where that step is linear, we need not
-add it to the model: two linear maps in a row are one linear map, so it folds into its neighbour.
+add it to the model: two linear maps in a row, with no nonlinearity such as GELU between them, are
+one linear map. So the step folds into its neighbour.
 
 A tensor that is silently left out gives a model that runs and is merely worse. So every tensor
 is either renamed or dropped by name, and anything else is an error.
@@ -27,10 +28,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support import weight_files
+from support import weight_configs, weight_files
 from support.console import plain_errors
-from support.files import atomic
-from support.warm_start import carry_over
+from support.files import atomic, user_path
 from svdvit import Config, SVDViT
 
 
@@ -40,15 +40,15 @@ def load_pretrained(
     """A model whose backbone is pretrained. `source` is in21k, augreg, dinov2-small or a file.
 
     The weights set the model's shape, wherever `config` has left that at its default. The head and
-    the module are new, unless `source` is a run's checkpoint with the same `classes` or variant.
+    pooling are new, unless `source` is a run's checkpoint with the same `classes` or variant.
     """
     weights = _converted(source)
-    config = replace(config, **weight_files.fit(weights, config, source))
+    config = replace(config, **weight_configs.fit(weights, config, source))
     positions = _resize_positions(weights.tensors["pos_embed"], config)
     model = SVDViT(config)
     model.load_backbone({**weights.tensors, "pos_embed": positions})
     if weights.run:
-        carry_over(model, weights.run, classes)
+        weight_files.carry_over(model, weights.run, classes)
     return model
 
 
@@ -62,15 +62,16 @@ def shape_of(source: str | Path) -> dict[str, Any]:
     return weight_files.SHAPES.get(str(source)) or _converted(source).shape
 
 
-def _converted(source: str | Path) -> weight_files.Weights:
+def _converted(source: str | Path) -> weight_configs.Weights:
     weights = weight_files.read(source)
     state = _rename(weights.tensors, source)
     _join_qkv(state)
     _fold_layer_scale(state)
     _check_whole(state, source)
+    shape = weight_configs.measure(state, weights.shape, source)
     if weights.pixels:
         _fold_pixel_range(state, *weights.pixels)
-    return replace(weights, tensors=state, shape=weight_files.measure(state, weights.shape, source))
+    return replace(weights, tensors=state, shape=shape)
 
 
 # Our name for each part, which is timm's, and then the others that it goes by: in Hugging Face's
@@ -95,7 +96,7 @@ _NAMES = [
 ]
 _RENAMES = {theirs: row[0] for row in _NAMES for theirs in row}
 _ENDINGS = {"weight": ".weight", "kernel": ".weight", "scale": ".weight", "bias": ".bias", None: ""}
-# What only pretraining used: its classifier, the layer that feeds that, and a token for blanks.
+# What only pretraining used: its heads, the layer that feeds those, and the mask token.
 _DROPPED = {"head", "classifier", "pooler.dense", "pre_logits", "pre_logits.fc"}
 _DROPPED |= {"mask_token", "embeddings.mask_token"}
 _NAME = re.compile(
@@ -113,10 +114,10 @@ def _rename(tensors: dict[str, Tensor], source: object) -> dict[str, Tensor]:
         block, part, ending = match.groups() if match else (None, name, None)
         if block:
             part = "#" + part
-        if part in _DROPPED:
+        if part in _DROPPED or part.startswith(("dino_head.", "ibot_head.")):
             continue
         ours = _RENAMES.get(part, "").replace("#", f"blocks.{block}") + _ENDINGS[ending]
-        if part not in _RENAMES or ours in state:
+        if part not in _RENAMES or ours in state or not tensor.is_floating_point():
             raise ValueError(f"{source} holds {name}, which has no place in a plain ViT.")
         if "/" in name:
             tensor = _from_flax(ours, tensor)
@@ -190,18 +191,20 @@ def _check_whole(state: dict[str, Tensor], source: object) -> None:
         raise ValueError(f"{source} is not a whole, plain ViT: {min(odd)} is missing or misplaced.")
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Convert ViT weights to a plain state dict.")
     sources = "in21k, augreg, dinov2-small or a file (default: in21k)"
     parser.add_argument("source", nargs="?", default="in21k", help=sources)
-    parser.add_argument("--out", type=Path, required=True, help="a new file to write (required)")
+    parser.add_argument("--out", type=user_path, required=True, help="a new .pt file (required)")
     args = parser.parse_args(argv)
-    with plain_errors():
-        if args.out.exists():
-            raise FileExistsError(f"{args.out} exists. Remove it, or choose another --out.")
-        state = convert(args.source)
-        with atomic(args.out) as file:
-            torch.save(state, file)
+    if args.out.exists():
+        raise FileExistsError(f"{args.out} exists. Remove it, or choose another --out.")
+    if args.out.suffix.lower() in (".safetensors", ".npz"):
+        raise ValueError(f"we write PyTorch's format, not {args.out.suffix}. End --out in .pt.")
+    state = convert(args.source)
+    with atomic(args.out) as file:
+        torch.save(state, file)
     print(f"Wrote {len(state)} tensors to {args.out}")
 
 

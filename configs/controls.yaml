@@ -2,6 +2,7 @@
 # The cls runs are Table 2's, and are not repeated if that grid has run into the same --out.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
 eval_every: 10
+save_every: 10
 dataset: [cub, aircraft, cars, food101, cifar100]
 runs:
   - {variant: cls}

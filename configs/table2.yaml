@@ -3,6 +3,7 @@
 signs: solver
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
 eval_every: 10
+save_every: 10
 dataset: [cub, aircraft, cars, food101, cifar100]
 runs:
   - variant: cls

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from experiments import loader
 from experiments.markdown import table
@@ -48,59 +48,38 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
     import timm
 
     size = args.image_size
-    models: dict[str, nn.Module] = {
-        "timm": timm.create_model("vit_base_patch16_224", img_size=size),
-        "cls": SVDViT(Config(variant="cls", image_size=size)),
-        "spc, layer 11": SVDViT(Config(image_size=size)),
-        "spc+ssva+idrsvd, layer 9": SVDViT(
-            Config(variant="spc+ssva+idrsvd", layer=9, image_size=size)
-        ),
-    }
+    models = {"timm": timm.create_model("vit_base_patch16_224", img_size=size).to(device)}
+    for variant, layer in ("cls", 11), ("spc", 11), ("spc+ssva+idrsvd", 9):
+        name = variant if variant == "cls" else f"{variant}, layer {layer}"
+        models[name] = SVDViT(Config(variant=variant, layer=layer, image_size=size)).to(device)
+    adam = {name: torch.optim.Adam(m.parameters(), 1e-4, fused=True) for name, m in models.items()}
     images = torch.randn(args.batch_size, 3, size, size, device=device)
     labels = torch.randint(1000, (args.batch_size,), device=device)
 
-    def learn(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def learn(name: str) -> None:
         with hardware.autocast(device, precision):
-            loss = F.cross_entropy(model.train()(images), labels)
+            loss = F.cross_entropy(models[name].train()(images), labels)
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        adam[name].step()
+        adam[name].zero_grad()
 
-    def infer(model: nn.Module) -> None:
+    def infer(name: str) -> None:
         with torch.no_grad(), hardware.autocast(device, precision):
-            model.eval()(images)
+            models[name].eval()(images)
 
-    training: Jobs = {
-        name: partial(
-            learn, model.to(device), torch.optim.Adam(model.parameters(), 1e-4, fused=True)
-        )
-        for name, model in models.items()
-    }
-    inference: Jobs = {name: partial(infer, model) for name, model in models.items()}
     rows = []
     # Between steps, training holds the weights and Adam's two averages; inference the weights.
-    for task, jobs, copies in ("training step", training, 3), ("inference", inference, 1):
-        times = race(jobs, args.rounds, device)
-        memory = {
-            name: _peak_bytes(job, device)
-            + copies * sum(p.nbytes for p in models[name].parameters())
-            for name, job in jobs.items()
-        }
-        rows += [
-            [
-                task,
-                name,
-                f"{1000 * np.median(t):.0f}",
-                ratio(t, times["timm"]),
-                ratio(t, times["cls"]),
-                f"{memory[name] / 1e6:.0f}",
-                f"{memory[name] / memory['timm']:.3f}",
-            ]
-            for name, t in times.items()
-        ]
-    return table(
-        ["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB", "Memory ÷ timm's"], rows
-    )
+    for task, job, copies in ("training step", learn, 3), ("inference", infer, 1):
+        jobs = {name: partial(job, name) for name in models}
+        times, memory = race(jobs, args.rounds, device), {}
+        for name, t in times.items():
+            held = copies * sum(p.nbytes for p in models[name].parameters())
+            memory[name] = held + _peak_bytes(jobs[name], device)
+            speed = [f"{1000 * np.median(t):.0f}", ratio(t, times["timm"]), ratio(t, times["cls"])]
+            space = [f"{memory[name] / 1e6:.0f}", f"{memory[name] / memory['timm']:.3f}"]
+            rows.append([task, name, *speed, *space])
+    header = ["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB", "Memory ÷ timm's"]
+    return table(header, rows)
 
 
 def _solvers(args: argparse.Namespace, device: torch.device) -> str:
@@ -123,28 +102,27 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
     rows = []
     for name, solver in solvers.items():
         missed = 1 - ((solver().detach().double().mT @ x.detach().double()) ** 2).sum() / best
-        rows.append(
-            [
-                name,
-                f"{1000 * np.median(times[name]):.0f}",
-                ratio(next(iter(times.values())), times[name]),
-                f"{_peak_bytes(jobs[name], device) / 1e6:.0f}",
-                f"{missed:.0e}",
-            ]
-        )
-    return table(
-        [
-            f"U and U^T X, forward and backward, {args.matrices}×{tokens}×768",
-            "ms",
-            "Speed-up",
-            "Peak MB",
-            "Energy missed",
-        ],
-        rows,
-    )
+        reference = next(iter(times.values()))
+        speed = [f"{1000 * np.median(times[name]):.0f}", ratio(reference, times[name])]
+        rows.append([name, *speed, f"{_peak_bytes(jobs[name], device) / 1e6:.0f}", f"{missed:.0e}"])
+    title = f"U and U^T X, forward and backward, {args.matrices}×{tokens}×768"
+    return table([title, "ms", "Speed-up", "Peak MB", "Energy missed"], rows)
 
 
-def _run(args: argparse.Namespace) -> None:
+@plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Time SVD-ViT beside timm's plain ViT.")
+    add = parser.add_argument
+    add("--batch-size", type=int, help="images per step (default: 128 on CUDA, else 8)")
+    add("--image-size", type=int, default=224, help="a multiple of 16 (default: 224)")
+    add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
+    add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
+    precisions = ("float32", "bfloat16", "float16")
+    add("--precision", choices=precisions, help="of matrix products (default: as train.py)")
+    parts = ("models", "svd", "loader")
+    add("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
+    args = parser.parse_args(argv)
     if "models" in args.only and find_spec("timm") is None:
         raise ValueError("the benchmark compares with timm: pip install timm")
     device = hardware.pick_device(args.device)
@@ -170,26 +148,6 @@ def _run(args: argparse.Namespace) -> None:
     if "loader" in args.only:
         torch.set_num_threads(1)  # as in a loader's worker
         print(loader.compare(args.rounds, args.image_size))
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Time SVD-ViT beside timm's plain ViT.")
-    add = parser.add_argument
-    add("--batch-size", type=int, help="images per step (default: 128 on CUDA, else 8)")
-    add("--image-size", type=int, default=224, help="a multiple of 16 (default: 224)")
-    add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
-    add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    add(
-        "--precision",
-        choices=("float32", "bfloat16", "float16"),
-        help="of matrix products (default: as train.py)",
-    )
-    parts = ("models", "svd", "loader")
-    add("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
-    args = parser.parse_args(argv)
-    with plain_errors():
-        _run(args)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from support.console import plain_errors
+from support.files import user_path
 
 
 def _figure(folders: list[Path]) -> Figure:
@@ -31,15 +32,15 @@ def _figure(folders: list[Path]) -> Figure:
     return figure
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Draw runs' loss and accuracy curves.")
-    parser.add_argument("runs", nargs="+", type=Path, help="folders that train.py wrote")
-    parser.add_argument("--out", type=Path, required=True, help="the picture to write (required)")
+    parser.add_argument("runs", nargs="+", type=user_path, help="folders that train.py wrote")
+    parser.add_argument("--out", type=user_path, required=True, help="the new picture (required)")
     args = parser.parse_args(argv)
-    with plain_errors():
-        figure = _figure(args.runs)
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(args.out, dpi=100)
+    figure = _figure(args.runs)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.out, dpi=100)
     print(f"Wrote {args.out}")
 
 

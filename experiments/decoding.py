@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 import data
+from evaluate import photos_to_score
 from experiments.loader import enlarged
 from support.console import plain_errors, progress
-from support.scored_images import choose
 from svdvit import load_checkpoint, preprocess
 
 
@@ -24,7 +24,7 @@ def _shifts(checkpoint: str, count: int) -> torch.Tensor:
     """For each photo, the largest change in any class's probability."""
     model, saved = load_checkpoint(checkpoint)
     size, crop = model.config.image_size, saved["settings"]["crop"]
-    split, shifts = choose(saved, "test", None, None), []
+    split, shifts = photos_to_score(saved, "test"), []
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "large.jpg")
         reduced = data.Photos(data.Split([path], [0], [], [path.name]), size, crop)
@@ -38,15 +38,15 @@ def _shifts(checkpoint: str, count: int) -> torch.Tensor:
     return torch.stack(shifts)
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Measure what reduced JPEG decoding changes.")
     parser.add_argument("checkpoint", help="a ckpt.pt that train.py wrote")
     parser.add_argument("--count", type=int, default=40, help="how many photos (default: 40)")
     args = parser.parse_args(argv)
-    with plain_errors():
-        if args.count < 1:
-            raise ValueError("--count must be above 0.")
-        shifts = _shifts(args.checkpoint, args.count)
+    if args.count < 1:
+        raise ValueError("--count must be above 0.")
+    shifts = _shifts(args.checkpoint, args.count)
     print(
         f"On {len(shifts)} photos, a probability moves by {shifts.median():.4f} for the median "
         f"photo, and by at most {shifts.max():.4f}."

@@ -53,9 +53,9 @@ def draw(image: Tensor, x: Tensor, u: Tensor) -> None:
     arrow((81.5, 39.5), (81.5, 35))
     box(81.5, 33, "head: “cat”")
 
-    # The module runs along the bottom.
+    # SPC runs along the bottom.
     page.fill([1, 75, 75, 1], [1, 1, 30, 30], color="#fdf3e1", zorder=0)
-    label(51, 27.8, "The SPC module", weight="bold")
+    label(51, 27.8, "SPC", weight="bold")
     arrow((35, 36), (35, 32), (10, 32), (10, 20.5))
     box(10, 17.5, "randomized\nSVD", "#f9d9a0")
     arrow((16.4, 17.5), (20, 17.5))

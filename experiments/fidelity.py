@@ -2,12 +2,11 @@
 
     python -m experiments.fidelity --dataset cub [--checkpoint C ...]
 
-Each model's own module decomposes the tokens of some training images, and a full SVD in float64
+Each model's own SPC decomposes the tokens of some training images, and a full SVD in float64
 is the reference. It also counts how often each sign rule flips when the crop grows by one pixel.
 """
 
 import argparse
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -19,6 +18,7 @@ from experiments import models
 from experiments.markdown import table
 from rsvd import SIGN_RULES, rsvd
 from support.console import plain_errors
+from support.files import user_path
 from support.hardware import native_precision
 from svdvit import SPC, SVDViT
 
@@ -43,8 +43,18 @@ def _flips(x: Tensor, nudged: Tensor, sketch: Tensor, rule: str) -> float:
     return float((cosines[cosines.abs() > 0.9] < 0).float().mean())
 
 
+@plain_errors()
 @torch.no_grad()
-def _run(args: argparse.Namespace) -> None:
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Compare the randomized SVD with the exact one.")
+    add = parser.add_argument
+    add("--dataset", default="cub", help="as in train.py (default: cub)")
+    add("--data-dir", default="data", help="as in train.py (default: data)")
+    add("--cache-dir", type=user_path, default="cache", help="as in train.py (default: cache)")
+    add("--count", type=int, default=128, help="how many images (default: 128)")
+    add("--checkpoint", action="extend", nargs="+", help="models (default: pretrained, layer 11)")
+    models.add_weights_flag(parser)
+    args = parser.parse_args(argv)
     if args.count < 1:
         raise ValueError("--count must be above 0.")
     split = data.load(args.dataset, args.data_dir)[0]
@@ -77,19 +87,6 @@ def _run(args: argparse.Namespace) -> None:
         nudged = tokens(subject.model, 225 / 256)
         flips = [[rule, f"{_flips(x, nudged, module.sketch, rule):.1%}"] for rule in SIGN_RULES]
         print(table(["Sign rule", "Vectors that flip"], flips))
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Compare the randomized SVD with the exact one.")
-    add = parser.add_argument
-    add("--dataset", default="cub", help="as in train.py (default: cub)")
-    add("--data-dir", default="data", help="as in train.py (default: data)")
-    add("--cache-dir", type=Path, default="cache", help="as in train.py (default: cache)")
-    add("--count", type=int, default=128, help="how many images (default: 128)")
-    add("--checkpoint", action="extend", nargs="+", help="models (default: pretrained, layer 11)")
-    models.add_weights_flag(parser)
-    with plain_errors():
-        _run(parser.parse_args(argv))
 
 
 if __name__ == "__main__":

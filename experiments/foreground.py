@@ -17,7 +17,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +31,7 @@ from experiments.measures import auc, best_auc, controlled, iou, share
 from experiments.scenes import Pair, Scenes, booleans
 from support import hardware
 from support.console import plain_errors, progress
+from support.files import user_path
 from support.run_folder import PORTABLE
 from svdvit import SVDViT, to_tensor
 
@@ -48,9 +48,7 @@ def _observe(
     c, device = model.config, model.pos_embed.device
     mask_layer = mask.mask_layer(c) if args.mask_layer is None else args.mask_layer
     if not 0 <= mask_layer <= c.depth or args.mask_rank < 1 or args.mask_rounds < 0:
-        raise ValueError(
-            f"the mask needs a layer from 0 to {c.depth}, a rank, and 0 or more rounds."
-        )
+        raise ValueError(f"the mask needs a layer from 0 to {c.depth}, a rank, and rounds from 0.")
     kept: dict[Any, list[Tensor]] = defaultdict(list)
     for batch in progress(torch.arange(count).split(4), "maps"):
         pairs = [view(i) for i in batch.tolist()]
@@ -163,25 +161,17 @@ def _summarize(results: dict[str, list[_Figures]]) -> list[dict[str, Any]]:
         pair = mean_interval(values.numpy()) if values.numel() else (math.nan, math.nan)
         return [round(x, 4) if math.isfinite(x) else None for x in pair]
 
+    def stack(seeds: list[_Figures], key: Any, column: str) -> Tensor:
+        return torch.stack([seed[key][column] for seed in seeds])
+
     rows, first = [], next(iter(results.values()))
     for name, seeds in results.items():
         for key, columns in seeds[0].items():
-            tables = {
-                column: torch.stack([seed[key][column] for seed in seeds]) for column in columns
-            }
+            tables = {column: stack(seeds, key, column) for column in columns}
             if seeds is not first and key in first[0] and len(first) == len(seeds):
-                tables["minus first"] = tables["value"] - torch.stack(
-                    [s[key]["value"] for s in first]
-                )
-            rows.append(
-                {
-                    "model": name,
-                    "seeds": len(seeds),
-                    "layer": key[0],
-                    "measure": key[1],
-                    **{column: interval(values) for column, values in tables.items()},
-                }
-            )
+                tables["minus first"] = tables["value"] - stack(first, key, "value")
+            row = {"model": name, "seeds": len(seeds), "layer": key[0], "measure": key[1]}
+            rows.append(row | {column: interval(values) for column, values in tables.items()})
     return rows
 
 
@@ -217,8 +207,28 @@ def _chosen_scenes(args: argparse.Namespace) -> Scenes:
     return Scenes(found.items[chosen], found.read, found.classes and found.classes[chosen])
 
 
+@plain_errors()
 @torch.no_grad()
-def _run(args: argparse.Namespace) -> None:
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Measure how much a model favours the foreground.")
+    add = parser.add_argument
+    add("--images", type=user_path, help="a folder of photos (default: none)")
+    add("--masks", type=user_path, help="a folder of masks with the photos' names (default: none)")
+    add("--dataset", choices=("cub", "shapes"), help="its test images (default: none)")
+    add("--data-dir", default="data", help="where CUB lives (default: data)")
+    add("--checkpoint", action="extend", nargs="+", help="models (default: the pretrained weights)")
+    add("--first", type=int, default=1, help="the first image to use, counting from 1 (default: 1)")
+    add("--last", type=int, help="the last image to use (default: the last there is)")
+    add("--every", type=int, default=1, help="use every so many images (default: 1)")
+    add("--layers", type=int, nargs="+", help="the layers to print (default: all)")
+    add("--mask-layer", type=int, help="whose tokens make the mask (default: a third of the depth)")
+    add("--mask-rank", type=int, default=8, help="the mask's singular vectors (default: 8)")
+    add("--mask-rounds", type=int, default=3, help="times the mask is fed back (default: 3)")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
+    add("--json", action="store_true", help="print JSON (default: a Markdown table)")
+    models.add_weights_flag(parser)
+    add("--image-size", type=int, help="what those weights see (default: 224)")
+    args = parser.parse_args(argv)
     photos = _chosen_scenes(args)
     groups: dict[str, tuple[str, dict[Any, _Figures]]] = {}
     size = {} if args.image_size is None else {"image_size": args.image_size}
@@ -240,29 +250,6 @@ def _run(args: argparse.Namespace) -> None:
         print(json.dumps({"iou": first_iou, "count": len(photos), "rows": rows}))
     else:
         print(f"{len(photos)} images, with 95% intervals.\n\n{_markdown(rows)}")
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Measure how much a model favours the foreground.")
-    add = parser.add_argument
-    add("--images", type=Path, help="a folder of photos (default: none)")
-    add("--masks", type=Path, help="a folder of masks with the photos' names (default: none)")
-    add("--dataset", choices=("cub", "shapes"), help="its test images (default: none)")
-    add("--data-dir", default="data", help="where CUB lives (default: data)")
-    add("--checkpoint", action="extend", nargs="+", help="models (default: the pretrained weights)")
-    add("--first", type=int, default=1, help="the first image to use, counting from 1 (default: 1)")
-    add("--last", type=int, help="the last image to use (default: the last there is)")
-    add("--every", type=int, default=1, help="use every so many images (default: 1)")
-    add("--layers", type=int, nargs="+", help="the layers to print (default: all)")
-    add("--mask-layer", type=int, help="whose tokens make the mask (default: a third of the depth)")
-    add("--mask-rank", type=int, default=8, help="the mask's singular vectors (default: 8)")
-    add("--mask-rounds", type=int, default=3, help="times the mask is fed back (default: 3)")
-    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    add("--json", action="store_true", help="print JSON (default: a Markdown table)")
-    models.add_weights_flag(parser)
-    add("--image-size", type=int, help="what those weights see (default: 224)")
-    with plain_errors():
-        _run(parser.parse_args(argv))
 
 
 if __name__ == "__main__":

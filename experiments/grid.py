@@ -10,7 +10,7 @@ from typing import Any
 
 from experiments.report import ALWAYS
 from settings import Settings, complete
-from support import advice, console, options, warm_start
+from support import advice, console, options, weight_files
 from support.run_folder import PORTABLE
 from svdvit import POOLINGS
 
@@ -73,12 +73,9 @@ def expand(path: str, seeds: list[str] | None, overrides: dict[str, Any]) -> lis
         for (cell, figure), seed in itertools.product(
             itertools.zip_longest(cells, figures), seeds or listed
         ):
-            own = options.convert(
-                Settings,
-                {**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed},
-                f"{path}: ",
-            )
-            values = warm_start.inherited(own | overrides) | own | overrides
+            texts = {**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed}
+            own = options.convert(Settings, texts, f"{path}: ")
+            values = weight_files.inherited(own | overrides) | own | overrides
             run = Run(values, float(figure) if figure else None, baseline, compare)
             # The paper's figure belongs to one data set, variant and layer.
             before = Run(own, None, False, []).identity

@@ -22,6 +22,7 @@ from torch import Tensor
 import data
 from experiments import mask, models
 from support.console import plain_errors
+from support.files import user_path
 from svdvit import preprocess
 
 _MAX_ROWS = 64
@@ -31,7 +32,7 @@ def _read(name: str) -> Image.Image:
     """A file, or a drawn shape by the name that it has in predictions.csv."""
     if (shape := re.fullmatch(r"shapes/(\d+)", name)) and not Path(name).exists():
         return data.draw_shape(int(shape[1]))[0]
-    return data.read_image(name)
+    return data.read_image(user_path(name))
 
 
 @torch.no_grad()
@@ -82,7 +83,8 @@ def _figure(args: argparse.Namespace) -> Figure:
         raise ValueError(f"one picture holds at most {_MAX_ROWS} rows of photo and model.")
     photos = [(Path(name).name, _read(name)) for name in args.images]
     subjects = list(models.load(args.checkpoint, args.weights))
-    origins = [Path(path).resolve().parent.name for path in args.checkpoint] or [args.weights]
+    paths = [user_path(path).resolve() for path in args.checkpoint]
+    origins = [(p if p.is_dir() else p.parent).name for p in paths] or [args.weights]
     depth = min(subject.model.config.depth for subject in subjects)
     rank = min(subject.model.config.rank for subject in subjects)
     layers = args.layers or [1, max(1, depth - 2)]
@@ -92,27 +94,21 @@ def _figure(args: argparse.Namespace) -> Figure:
     rows = [(*photo, *model) for photo in photos for model in zip(subjects, origins, strict=True)]
     columns = 3 + len(layers) * args.vectors
     figure = Figure(figsize=(1.6 * columns, 1.9 * len(rows) + 0.6), layout="constrained")
-    grid = figure.subplots(
-        len(rows), columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []}
-    )
+    bare: dict[str, Any] = {"xticks": [], "yticks": []}
+    grid = figure.subplots(len(rows), columns, squeeze=False, subplot_kw=bare)
     for axes, (photo_name, photo, subject, origin) in zip(grid, rows, strict=True):
         signed, attention = _draw_row(axes, subject, photo, layers, args.vectors)
         axes[0].set_title(photo_name[:24], fontsize=10, parse_math=False)
         axes[0].set_ylabel(f"{subject.name}\n{origin[:24]}", fontsize=8, parse_math=False)
-    figure.colorbar(
-        signed,
-        ax=grid[-1, 2:-1],
-        location="bottom",
-        aspect=60,
-        ticks=[-1, 0, 1],
-        label="a patch's entry in the vector, as a share of the map's largest",
-    )
+    bar = figure.colorbar(signed, ax=grid[-1, 2:-1], location="bottom", aspect=60, ticks=[-1, 0, 1])
+    bar.set_label("a patch's entry in the vector, as a share of the map's largest")
     figure.colorbar(attention, ax=grid[-1, -1], location="bottom", aspect=10, ticks=[0, 1])
     for axis in grid.flat:
         axis.set_anchor("S")  # as the colour bars have done to their own panels
     return figure
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Draw singular vectors, attention and a mask.")
     add = parser.add_argument
@@ -121,14 +117,13 @@ def main(argv: list[str] | None = None) -> None:
     models.add_weights_flag(parser)
     add("--layers", nargs="+", type=int, help="whose vectors to draw (default: 1 and depth - 2)")
     add("--vectors", type=int, default=3, help="how many for each layer (default: 3)")
-    add("--out", type=Path, required=True, help="the picture to write (required)")
+    add("--out", type=user_path, required=True, help="the picture to write (required)")
     args = parser.parse_args(argv)
-    with plain_errors():
-        if args.out.resolve() in [Path(path).resolve() for path in args.images]:
-            raise ValueError(f"--out would overwrite the photo {args.out}.")
-        figure = _figure(args)
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(args.out, dpi=100, bbox_inches="tight")
+    if args.out.resolve() in [user_path(path).resolve() for path in args.images]:
+        raise ValueError(f"--out would overwrite the photo {args.out}.")
+    figure = _figure(args)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.out, dpi=100, bbox_inches="tight")
     print(f"Wrote {args.out}")
 
 

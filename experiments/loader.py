@@ -29,11 +29,9 @@ def enlarged(photo: Image.Image, size: tuple[int, int], grain: int = 4) -> Image
 
 
 def compare(rounds: int, image_size: int) -> str:
+    resize = transforms.Resize(round(image_size / 0.875))
     crops = {
-        "central": [
-            transforms.Resize(round(image_size / 0.875)),
-            transforms.CenterCrop(image_size),
-        ],
+        "central": [resize, transforms.CenterCrop(image_size)],
         "random": [transforms.RandomResizedCrop(image_size), transforms.RandomHorizontalFlip()],
     }
     scaling = [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]

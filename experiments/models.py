@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from settings import Settings, complete
-from svdvit import SVDViT, load_checkpoint, to_tensor
+from svdvit import SVDViT, center_crop, load_checkpoint, to_tensor
 from weights_convert import load_pretrained
 
 
@@ -36,11 +36,10 @@ def load(checkpoints: list[str] | None, weights: str, **settings: Any) -> Iterat
     for path in checkpoints or []:
         model, saved = load_checkpoint(path)
         c = model.config
-        yield Subject(
-            model, f"{c.variant} at layer {c.layer}" if c.has_module else c.variant, saved
-        )
+        name = f"{c.variant} at layer {c.layer}" if c.has_module else c.variant
+        yield Subject(model, name, saved)
 
 
 def whole(image: Image.Image, size: int) -> Tensor:
     """The model's input with nothing cropped away, so that its maps cover the whole photo."""
-    return to_tensor(image.resize((size, size), Image.Resampling.BILINEAR))
+    return to_tensor(center_crop(image, size, 0))

@@ -1,5 +1,6 @@
-"""The tutorial's two ways of showing a tensor. Each writes a PNG file."""
+"""The tutorial's two ways of showing a tensor. Each writes a PNG file, and a notebook shows it."""
 
+import builtins
 import math
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ def save(figure: Figure, name: str) -> None:
     with Image.open(folder / f"{name}.png") as full:  # A palette makes it a third of the size.
         small = full.convert("RGB").quantize(256, dither=Image.Dither.NONE)
     small.save(folder / f"{name}.png", optimize=True)
+    if hasattr(builtins, "display"):  # IPython puts it there, in Jupyter and Colab alike.
+        builtins.display(small)
 
 
 def panel(axis: Any, values: Tensor) -> None:
@@ -28,10 +31,8 @@ def panel(axis: Any, values: Tensor) -> None:
     elif values.ndim == 2:
         axis.imshow(values, cmap="gray", vmin=-1, vmax=1)
     else:
-        limit = values.abs().max()
-        axis.imshow(
-            values.view(math.isqrt(len(values)), -1), cmap="RdBu_r", vmin=-limit, vmax=limit
-        )
+        grid, limit = values.view(math.isqrt(len(values)), -1), values.abs().max()
+        axis.imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit)
     axis.set(xticks=[], yticks=[])
 
 

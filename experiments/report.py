@@ -21,7 +21,7 @@ from experiments.markdown import escape, table
 from settings import Settings
 from support.advice import OPTIONS, ignored
 from support.console import plain_errors
-from support.files import atomic, write_csv
+from support.files import atomic, user_path, write_csv
 
 PLAIN = ("cls", "cls8")
 ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
@@ -110,10 +110,11 @@ def _baseline_name(cell: _Cell, other: _Cell) -> str | None:
 
 
 def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
-    """A row of figures per setting. "versus" maps a baseline to (difference, half-width, seeds)."""
+    """A row of figures per setting. "versus" maps a baseline to (difference, half-width, seeds),
+    and "pairs" tells for each pair of settings whether its interval excludes zero."""
     rows = []
     for cell in cells:
-        versus = {}
+        versus, decided = {}, {}
         for other in cells:
             if (name := _baseline_name(cell, other)) is None:
                 continue
@@ -123,7 +124,9 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
                 if other.done.get(seed, {}).get("images") == run["images"]
             ]
             if pairs and len({len(pair) for pair in pairs}) == 1:
-                versus[name] = (*mean_interval(pairs), len(pairs))
+                mean, half = mean_interval(pairs)
+                versus[name] = (mean, half, len(pairs))
+                decided[frozenset([id(cell), id(other)])] = abs(mean) > half
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
         rows.append(
             {
@@ -139,6 +142,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
                 "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
                 "paper": cell.runs[0]["paper"],
                 "versus": versus,
+                "pairs": decided,
             }
         )
     return rows
@@ -180,13 +184,13 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
         header.append("Paper")
         for line, row in zip(lines, rows, strict=True):
             line.append(f"{row['paper']:.2f}" if row["paper"] else "")
-    intervals = [interval for row in rows for interval in row["versus"].values()]
+    pairs = {pair: clear for row in rows for pair, clear in row["pairs"].items()}
     notes = [
         "Differences are in points, with paired 95% intervals over seeds and images. "
-        f"{sum(abs(mean) > half for mean, half, _ in intervals)} of {len(intervals)} exclude "
-        f"zero (bold); with no real differences, about {0.05 * len(intervals):.1f} would."
+        f"{sum(pairs.values())} of {len(pairs)} exclude zero (bold), counting each pair once; "
+        f"with no real differences, about {0.05 * len(pairs):.1f} would."
     ]
-    if any(seeds == 1 for *_, seeds in intervals):
+    if any(seeds == 1 for row in rows for *_, seeds in row["versus"].values()):
         notes.append("† One seed: the interval counts the images alone, and is too narrow.")
     if with_paper:
         notes.append("The paper's figures are for its own recipe, on the full data sets.")
@@ -203,13 +207,10 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
 def _csv(rows: list[dict[str, Any]]) -> list[list[Any]]:
     flat = []
     for row in rows:
-        fields = {key: value for key, value in row.items() if key != "versus"}
+        fields = {key: value for key, value in row.items() if key not in ("versus", "pairs")}
         for name, (mean, half, _) in row["versus"].items():
-            fields |= {
-                f"minus {name}": mean,
-                f"minus {name} low": mean - half,
-                f"minus {name} high": mean + half,
-            }
+            for end, value in ("", mean), (" low", mean - half), (" high", mean + half):
+                fields[f"minus {name}{end}"] = value
         flat.append({k: round(v, 3) if isinstance(v, float) else v for k, v in fields.items()})
     columns = list(dict.fromkeys(key for fields in flat for key in fields))
     return [columns, *([fields.get(column) for column in columns] for fields in flat)]
@@ -268,16 +269,16 @@ def write(records: list[dict[str, Any]], stem: Path) -> str:
     return markdown
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Make a grid's report again from its runs.")
-    parser.add_argument("runs", type=Path, help="a .jsonl file that experiments.tables wrote")
+    parser.add_argument("runs", type=user_path, help="a .jsonl file that experiments.tables wrote")
     path = parser.parse_args(argv).runs
-    with plain_errors():
-        try:
-            records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-            print(write(records, path.with_suffix("")))
-        except (ValueError, KeyError, TypeError, IndexError):
-            raise ValueError(f"{path} is not a file of runs from experiments.tables.") from None
+    try:
+        records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        print(write(records, path.with_suffix("")))
+    except (ValueError, KeyError, TypeError, IndexError):
+        raise ValueError(f"{path} is not a file of runs from experiments.tables.") from None
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ processes that share a grid need only agree on who takes which run. docs/grids.m
 
 import argparse
 import csv
+import functools
 import hashlib
 import json
 import os
@@ -19,13 +20,14 @@ from typing import Any
 
 import torch
 
+import data
 import settings
 import train
 from experiments import report
 from experiments.grid import Run, expand
 from support import console, options, run_folder
-from support.survey import differences
-from support.task import load_task
+from support.files import user_path
+from support.photo_files import differences, survey
 
 
 def _share() -> tuple[int, int]:
@@ -48,7 +50,8 @@ def _check_photos(runs: list[Run], root: Path) -> None:
         folder, s = root / run.name, settings.complete(run.values)
         if (folder / "photos.json").exists():
             if (key := (s.dataset, s.data_dir, bool(s.val_fraction))) not in surveys:
-                surveys[key] = load_task(s).hashes
+                whole, test = data.load(s.dataset, s.data_dir)
+                surveys[key] = survey(whole, test) if test and not s.val_fraction else survey(whole)
             changed = differences(json.loads((folder / "photos.json").read_bytes()), surveys[key])
         else:  # The first release kept no hashes, so only the place can be checked.
             before, now = options.read_yaml(folder / "config.yaml"), run_folder.record(vars(s))
@@ -61,19 +64,29 @@ def _check_photos(runs: list[Run], root: Path) -> None:
             )
 
 
+def _note_older(runs: list[Run], root: Path) -> None:
+    origin = functools.cache(run_folder.origin)
+    for run in runs:
+        path, now = root / run.name / "origin.json", origin(run.values.get("weights", "none"))
+        then = json.loads(path.read_bytes()) if path.exists() else {}
+        older = [name for name, digest in now.items() if digest and then.get(name) != digest]
+        if older and path.with_name("config.yaml").exists():
+            console.note(f"{path.parent} is older than the {' and the '.join(older)}.")
+
+
 def _carry_out(run: Run, root: Path) -> None:
     """In a process of its own, so that no crash of one run can stop the next."""
     folder, flags = root / run.name, run.flags(root)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "failed.txt").unlink(missing_ok=True)
-    if (
-        "LOCAL_RANK" in os.environ
-        and run.values.get("device", "auto") in ("auto", "cuda")
-        and (gpus := torch.cuda.device_count())
-    ):
+    gpus = torch.cuda.device_count() if "LOCAL_RANK" in os.environ else 0
+    if gpus and run.values.get("device", "auto") in ("auto", "cuda"):
         flags += ["--device", f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"]
     with open(folder / "log.txt", "wb") as log:
-        code = subprocess.call([sys.executable, train.__file__, *flags], stdout=log, stderr=log)
+        try:
+            code = subprocess.call([sys.executable, train.__file__, *flags], stdout=log, stderr=log)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("The same command goes on from here.") from None
     if code:
         last = (folder / "log.txt").read_text("utf-8", "replace").strip().rpartition("\n")[2]
         (folder / "failed.txt").write_text(f"exit status {code}: {last}", "utf-8")
@@ -107,7 +120,8 @@ def _record(run: Run, root: Path) -> dict[str, Any]:
     return record
 
 
-def _main(argv: list[str] | None) -> None:
+@console.plain_errors()
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description="Run a grid of train.py settings, and report it.",
         epilog="Any other train.py flag overrides the grid.",
@@ -116,8 +130,8 @@ def _main(argv: list[str] | None) -> None:
     add = parser.add_argument
     add("grid", help="a YAML file of train.py settings; give it first")
     add("--seeds", nargs="+", help="repeat every setting with these (default: the grid's)")
-    add("--out", type=Path, default="runs/grids", help="holds the runs (default: runs/grids)")
-    add("--report-dir", type=Path, help="where the report goes (default: --out)")
+    add("--out", type=user_path, default="runs/grids", help="for the runs (default: runs/grids)")
+    add("--report-dir", type=user_path, help="where the report goes (default: --out)")
     add("--dry-run", action="store_true", help="only print the commands (default: off)")
     add("--report-only", action="store_true", help="report what has finished (default: off)")
     add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
@@ -129,6 +143,7 @@ def _main(argv: list[str] | None) -> None:
 
     index, processes = _share()
     mine = [] if args.report_only else runs[index::processes]
+    _note_older(runs if args.report_only else mine, args.out)
     if finished := [run for run in mine if (args.out / run.name / "predictions.csv").exists()]:
         _check_photos(finished, args.out)
         console.say(
@@ -148,21 +163,10 @@ def _main(argv: list[str] | None) -> None:
     written: list[dict[str, Any]] = []
     while (records := [_record(run, args.out) for run in runs]) != written:
         text, written = report.write(records, stem), records
-    print(text)
+    console.show(text)
     # torchrun kills every process once one fails, so under it failures show in the report alone.
     if any("failure" in record for record in records) and "LOCAL_RANK" not in os.environ:
-        raise ValueError(
-            "some runs failed. The report says why; the same command tries them again."
-        )
-
-
-def main(argv: list[str] | None = None) -> None:
-    with console.plain_errors():
-        try:
-            _main(argv)
-        except KeyboardInterrupt:
-            console.say("Stopped. The same command goes on from here.")
-            raise console.Explained from None
+        raise ValueError("some runs failed: see the report. The same command tries them again.")
 
 
 if __name__ == "__main__":

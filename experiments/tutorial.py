@@ -12,15 +12,16 @@ from typing import Any
 
 from experiments import pictures
 from support.console import plain_errors
-from support.files import atomic
+from support.files import atomic, user_path
 
 PAGE = Path(__file__).parent.parent / "docs" / "tutorial.md"
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```\n)?", re.DOTALL)
 
 
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Redraw the tutorial from its own code.")
-    parser.add_argument("--out", type=Path, default=PAGE.parent, help="where to (default: docs)")
+    parser.add_argument("--out", type=user_path, default=PAGE.parent, help="(default: docs)")
     out = parser.parse_args(argv).out
     pictures.folder = out / "tutorial"
     names: dict[str, Any] = {}
@@ -31,10 +32,9 @@ def main(argv: list[str] | None = None) -> None:
         code = f"```python\n{block[1]}```\n"
         return f"{code}\n```text\n{printed.getvalue()}```\n" if printed.getvalue() else code
 
-    with plain_errors():
-        page = BLOCK.sub(run, PAGE.read_text("utf-8"))
-        with atomic(out / PAGE.name) as file:
-            file.write(page.encode())
+    page = BLOCK.sub(run, PAGE.read_text("utf-8"))
+    with atomic(out / PAGE.name) as file:
+        file.write(page.encode())
     print(f"Wrote {out / PAGE.name} and its figures")
 
 

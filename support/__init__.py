@@ -1,4 +1,4 @@
-"""The chores behind the six scripts, one to a file. A learner can skip them all.
+"""The chores beneath the six scripts, one to a file. They import no script but svdvit.
 
 Everything here is internal: a later release may move or change any name.
 """

@@ -1,50 +1,38 @@
-"""What evaluate.py is asked for, and its answers as text, JSON and CSV."""
+"""A model's answers and scores, as text, JSON and CSV."""
 
-import argparse
 import json
+from argparse import Namespace
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-import data
-from support import layouts
-from support.console import note, progress, say, show
+from support.console import say, show
 from support.files import write_csv
+
+if TYPE_CHECKING:
+    from data import Photos, Split
 
 Guesses = list[tuple[str, float]]  # classes with their probabilities, best first
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
-    """The flags of evaluate.py."""
-    parser = argparse.ArgumentParser(description="Score a checkpoint, or classify photos with it.")
-    add = parser.add_argument
-    add("checkpoint", help="a ckpt.pt that train.py wrote")
-    add("images", nargs="*", help="photos or folders to classify (default: score the test images)")
-    add("--dataset", help="a data set or folder to score (default: the run's)")
-    add("--data-dir", help="where the named data sets live (default: the run's)")
-    add("--split", choices=("test", "val"), default="test", help="what to score (default: test)")
-    add("--top", type=int, default=1, help="guesses to give for each photo (default: 1)")
-    add("--csv", type=Path, help="also write a row for each photo to this file (default: none)")
-    add("--json", action="store_true", help="print JSON (default: text)")
-    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    precisions = ("float32", "bfloat16", "float16")
-    add("--precision", choices=precisions, help="(default: the run's, if this device has it)")
-    add("--micro-batch", type=int, default=16, help="images per forward pass (default: 16)")
-    args = parser.parse_intermixed_args(argv)
+def check_flags(args: Namespace) -> None:
     if min(args.micro_batch, args.top) < 1:
         raise ValueError("--micro-batch and --top must be above 0.")
     if args.csv and args.csv.exists() and args.csv.suffix.lower() != ".csv":
         raise ValueError(f"--csv would overwrite {args.csv}. Give a name that ends in .csv.")
-    return args
+    in_a_run = args.csv and args.csv.resolve().with_name("metrics.jsonl").exists()
+    if in_a_run and args.csv.resolve().name.lower() == "predictions.csv":
+        raise ValueError(f"{args.csv} is a run's own record. Give --csv another name.")
 
 
-def report(scores: dict[str, Any], logits: Tensor, split: data.Split, args: Any) -> None:
-    show(json.dumps(scores) if args.json else f"{describe(scores)}\n{confusions(logits, split)}")
+def report_scores(scores: dict[str, Any], logits: Tensor, split: "Split", args: Namespace) -> None:
+    parts = [describe(scores), mistakes(logits, split), thresholds(logits, split)]
+    show(json.dumps(scores) if args.json else "\n".join(parts))
     if args.csv:
         write_predictions(args.csv, logits, split, args.top)
 
@@ -59,11 +47,31 @@ def describe(scores: dict[str, Any]) -> str:
     )
 
 
-def confusions(logits: Tensor, split: data.Split) -> str:
-    pairs = zip(split.labels, logits.argmax(1).tolist(), strict=True)
-    mistakes = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(3)
-    worst = [f"{split.classes[a]} taken for {split.classes[b]} ({n})" for (a, b), n in mistakes]
-    return f"Most confused: {'; '.join(worst) or 'none'}"
+def mistakes(logits: Tensor, split: "Split") -> str:
+    """The classes that do worst, which a good average can hide, and the most confused pairs."""
+    pairs = Counter(zip(split.labels, logits.argmax(1).tolist(), strict=True))
+    sizes, names = Counter(split.labels), split.classes
+    flawed = sorted((pairs[i, i] / n, -n, i) for i, n in sizes.items() if pairs[i, i] < n)
+    worst = [f"{names[i]} {pairs[i, i]} / {sizes[i]}" for *_, i in flawed[:5]]
+    wrong = [(a, b) for (a, b), _ in pairs.most_common() if a != b]
+    confused = [f"{names[a]} taken for {names[b]} ({pairs[a, b]})" for a, b in wrong[:3]]
+    return (
+        f"Worst classes, right / all: {'; '.join(worst) or 'none'}\n"
+        f"Most confused: {'; '.join(confused) or 'none'}"
+    )
+
+
+def thresholds(logits: Tensor, split: "Split") -> str:
+    """The accuracy of the surest 90, 75, 50 and 25% of the answers, rounded as in a CSV file."""
+    sure = logits.softmax(1).amax(1).double().round(decimals=4)
+    right = (logits.argmax(1) == torch.tensor(split.labels)).double()
+    cuts = sure.quantile(sure.new_tensor([0.1, 0.25, 0.5, 0.75]), interpolation="lower")
+    lines = ["Which answers to trust, by their probability:"]
+    for cut in cuts.unique():
+        kept = right[sure >= cut]
+        share = len(kept) / len(right)
+        lines.append(f"  at or above {cut:.4f}: {share:.0%} of the photos, {kept.mean():.1%} right")
+    return "\n".join(lines)
 
 
 def best(logits: Tensor, classes: list[str], top: int) -> Guesses:
@@ -83,7 +91,7 @@ def columns(top: int) -> list[str]:
     return [f"{column}{rank}" for rank in ranks for column in ("prediction", "probability")]
 
 
-def write_predictions(path: Path, logits: Tensor, split: data.Split, top: int = 1) -> None:
+def write_predictions(path: Path, logits: Tensor, split: "Split", top: int = 1) -> None:
     """A row for each labelled image, with its truth."""
 
     def rows() -> Iterator[list[Any]]:
@@ -95,75 +103,57 @@ def write_predictions(path: Path, logits: Tensor, split: data.Split, top: int = 
     write_csv(path, rows())
 
 
-class Unlabelled(data.Photos):
+class Forgiving:
     """Photos whose "label" is the reason that they can't be read, and empty if they can."""
 
-    def __getitem__(self, key: tuple[int, int | None]) -> Any:
+    def __init__(self, photos: "Photos") -> None:
+        self.photos = photos
+
+    def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, str]:
         try:
-            return super().__getitem__(key)[0], ""
+            return self.photos[key][0], ""
         except (ValueError, OSError) as error:
-            return torch.zeros(3, self.size, self.size), str(error)
+            return torch.zeros(3, self.photos.size, self.photos.size), str(error)
 
 
-def find_photos(arguments: list[str]) -> data.Split:
-    """Each file that is named, and every photo in and below each folder."""
-    names: list[str] = []
-    for argument in arguments:
-        if not Path(argument).exists():
-            raise FileNotFoundError(f"there is no photo or folder {argument}.")
-        found = layouts.list_images(Path(argument)) if Path(argument).is_dir() else [argument]
-        if not found:
-            note(f"{argument} holds no photos.")
-        names += map(str, found)
-    if not names:
-        raise ValueError("there are no photos to classify.")
-    return data.Split([Path(name) for name in names], [0] * len(names), [], names)
-
-
-def label_photos(
-    forward: Callable[[Tensor], Tensor],
-    loader: data.Loader,
-    names: list[str],
-    classes: list[str],
-    args: Any,
+def report_labels(
+    batches: Iterable[tuple[Tensor, Any]], names: list[str], classes: list[str], args: Namespace
 ) -> None:
     """Print and write each answer as it comes, so that memory stays flat."""
     unreadable = 0
 
-    def answers() -> Iterator[tuple[str, Guesses]]:
+    def rows() -> Iterator[list[str]]:
         nonlocal unreadable
-        remaining = iter(names)
-        for images, problems in progress(loader.epoch(), "classifying", len(loader)):
-            for logits, problem, name in zip(forward(images), problems, remaining, strict=False):
-                if problem:
-                    unreadable += 1
-                    say(f"skipped: {problem}")
-                else:
-                    yield name, best(logits, classes, args.top)
+        results = chain.from_iterable(zip(*batch, strict=True) for batch in batches)
+        separator = ""
+        for name, (logits, problem) in zip(names, results, strict=True):
+            if problem:
+                unreadable += 1
+                say(f"skipped: {problem}")
+                continue
+            guesses = best(logits, classes, args.top)
+            text = separator + as_json(name, guesses) if args.json else as_text(name, guesses)
+            if not show(text, end="") and not args.csv:
+                return  # Nobody is reading any more.
+            separator = ", "
+            yield [name, *cells(guesses)]
 
-    shown = as_json(answers()) if args.json else as_text(answers())
+    show("[" if args.json else "", end="")
     if args.csv:
-        header = ["image", *columns(min(args.top, len(classes)))]
-        write_csv(args.csv, chain([header], ([name, *cells(g)] for name, g in shown)))
+        write_csv(args.csv, chain([["image", *columns(min(args.top, len(classes)))]], rows()))
     else:
-        deque(shown, maxlen=0)
+        deque(rows(), maxlen=0)
+    show("]\n" if args.json else "", end="")
     if unreadable:
         raise ValueError(
             f"{unreadable:,} of {len(names):,} files can't be read, and are named above."
         )
 
 
-def as_text(answers: Iterable[tuple[str, Guesses]]) -> Iterator[tuple[str, Guesses]]:
-    for name, guesses in answers:
-        show(f"{name}: " + ", ".join(f"{label} ({p:.1%})" for label, p in guesses))
-        yield name, guesses
+def as_text(name: str, guesses: Guesses) -> str:
+    return f"{name}: " + ", ".join(f"{label} ({p:.1%})" for label, p in guesses) + "\n"
 
 
-def as_json(answers: Iterable[tuple[str, Guesses]]) -> Iterator[tuple[str, Guesses]]:
-    print("[", end="")
-    for i, (name, guesses) in enumerate(answers):
-        ranked = [{"label": label, "probability": p} for label, p in guesses]
-        record = {"path": name, **ranked[0]} | ({"top": ranked} if len(ranked) > 1 else {})
-        print(", " if i else "", json.dumps(record), sep="", end="")
-        yield name, guesses
-    print("]")
+def as_json(name: str, guesses: Guesses) -> str:
+    ranked = [{"label": label, "probability": p} for label, p in guesses]
+    return json.dumps({"path": name, **ranked[0]} | ({"top": ranked} if len(ranked) > 1 else {}))

@@ -1,5 +1,6 @@
 """What the commands say: notes, errors, and lines to paste into a shell."""
 
+import errno
 import os
 import shlex
 import shutil
@@ -8,28 +9,39 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from tqdm import tqdm
 
 # Each device has its own words for it, and only CUDA has an exception of its own.
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
-
-
-class Explained(KeyboardInterrupt):
-    """Ctrl-C, once the user has been told how to go on."""
+NO_SHARED_MEMORY = ("shared memory", "</torch_")
 
 
 def say(message: str) -> None:
     """Messages go to standard error, above any progress bar. Standard output is for results."""
-    tqdm.write(message, file=sys.stderr)
+    show(message, stream=sys.stderr)
 
 
-def show(result: str) -> None:
-    """A result. A name that the terminal can't encode is escaped, as on standard error."""
-    encoding = sys.stdout.encoding or "utf-8"
-    tqdm.write(result.encode(encoding, "backslashreplace").decode(encoding))
+def show(result: str, end: str = "\n", stream: TextIO | None = None) -> bool:
+    """A result, with whatever the terminal can't encode escaped. If its reader has gone, as `head`
+    does, this returns False and sends all further output nowhere, so that no work is lost."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    try:
+        tqdm.write(result.encode(encoding, "backslashreplace").decode(encoding), stream, end)
+        stream.flush()
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # The second is Windows' word for it.
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
+
+
+def some(names: list[str], most: int = 5) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
 
 
 def note(message: str) -> None:
@@ -49,6 +61,11 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
+        if any(words in str(error) for words in NO_SHARED_MEMORY):
+            sys.exit(
+                "error: the loader's workers ran out of shared memory. In Docker, raise it with "
+                "--shm-size 8g. Or give --workers 0."
+            )
         known = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if not known and not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
@@ -56,9 +73,8 @@ def plain_errors() -> Iterator[None]:
             "error: the device ran out of memory. Lower --micro-batch, which leaves the batch size "
             "as it is. A training run goes on with --resume."
         )
-    except KeyboardInterrupt as stop:
-        if not isinstance(stop, Explained):
-            say("Stopped.")
+    except KeyboardInterrupt as stop:  # It may say how to go on.
+        say(f"\nStopped. {stop}".rstrip())
         sys.exit(130)
 
 

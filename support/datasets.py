@@ -14,7 +14,8 @@ from torchvision import datasets
 from support import shapes
 from support.console import note
 from support.download import download
-from support.layouts import Listing, class_folders, from_pairs, read_folder
+from support.files import rename
+from support.layouts import Rows, class_folders, classes_of, read_folder, row
 
 OFFICIAL = {  # classes, training images, test images
     "cub": (200, 5994, 5794),
@@ -24,6 +25,7 @@ OFFICIAL = {  # classes, training images, test images
     "cifar100": (100, 50000, 10000),
 }
 NAMES = (*OFFICIAL, "shapes")
+Found = tuple[list[str], Rows, Rows]  # the classes, the training images and any test images
 ARCHIVES = {  # the folder that each unpacks to: its address, and its md5 if one is published
     "CUB_200_2011": (
         "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
@@ -44,36 +46,39 @@ ARCHIVES = {  # the folder that each unpacks to: its address, and its md5 if one
 }
 
 
-def read(dataset: str, data_dir: str | Path) -> tuple[Listing, Listing | None]:
+def read(dataset: str, data_dir: str | Path) -> Found:
     """The training and test images of whatever `--dataset` names."""
     if dataset == "shapes":
-        return shapes.listings()
+        classes = list(shapes.SHAPES)  # A drawn picture's source is its seed.
+        rows: Rows = [(f"shapes/{i}", i, classes[i % len(classes)]) for i in range(5000)]
+        return classes, rows[:4000], rows[4000:]
     if dataset not in OFFICIAL:
         root = Path(dataset).expanduser()
         if not root.is_dir():
             names = ", ".join(NAMES)
             raise FileNotFoundError(f"the dataset {root} is neither a folder nor one of {names}.")
-        return read_folder(root)
+        train, test = read_folder(root)
+        return classes_of(train), train, test
 
     readers = dict(zip(OFFICIAL, (cub, aircraft, cars, food101, cifar100), strict=True))
     try:
-        train, test = readers[dataset](Path(data_dir).expanduser())
+        classes, train, test = readers[dataset](Path(data_dir).expanduser())
     except (KeyError, IndexError, RuntimeError) as error:
         raise ValueError(
             f"the {dataset} files in {data_dir} are incomplete or damaged ({error}). "
             "Remove them, and fetch them again."
         ) from error
-    for source in train.sources + test.sources:
+    for _, source, _ in train + test:
         if isinstance(source, Path) and not source.is_file():
             raise FileNotFoundError(
                 f"{source} is listed but missing, so {dataset} is incomplete. "
                 "Remove its folder, and fetch it again."
             )
-    counts = (len(train.classes), len(train.sources), len(test.sources))
+    counts = (len(classes), len(train), len(test))
     if counts != OFFICIAL[dataset]:
         has, wanted = ("{} classes and {:,} + {:,}".format(*c) for c in (counts, OFFICIAL[dataset]))
         note(f"this is not the official {dataset}: it has {has} images in place of {wanted}.")
-    return train, test
+    return classes, train, test
 
 
 def fetch(root: Path, name: str) -> Path:
@@ -91,7 +96,7 @@ def fetch(root: Path, name: str) -> Path:
             raise tarfile.TarError("wrong checksum")
         with tempfile.TemporaryDirectory(".part", name, root) as scratch:
             unpack(archive, Path(scratch))
-            Path(scratch, name).rename(folder)
+            rename(Path(scratch, name), folder)
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
         if not folder.is_dir():  # Otherwise another process got there first.
             damaged = isinstance(error, gzip.BadGzipFile) or not isinstance(error, OSError)
@@ -123,49 +128,46 @@ def cub_table(folder: Path, name: str) -> dict[str, str]:
     return {row[0]: row[1] for row in rows}
 
 
-def cub(root: Path) -> list[Listing]:
+def cub(root: Path) -> Found:
     folder = fetch(root, "CUB_200_2011")
-    classes, files = cub_table(folder, "classes"), cub_table(folder, "images")
-    labels, is_train = (
-        cub_table(folder, "image_class_labels"),
-        cub_table(folder, "train_test_split"),
-    )
-    number = {class_id: i for i, class_id in enumerate(classes)}
-    pairs: dict[str, list[tuple[Path, int]]] = {"1": [], "0": []}
-    for image_id, name in files.items():
-        pairs[is_train[image_id]].append((folder / "images" / name, number[labels[image_id]]))
-    return [from_pairs(part, list(classes.values()), folder / "images") for part in pairs.values()]
+    classes, images = cub_table(folder, "classes"), folder / "images"
+    labels = cub_table(folder, "image_class_labels")
+    is_train = cub_table(folder, "train_test_split")
+    rows: dict[str, Rows] = {"1": [], "0": []}
+    for image_id, name in cub_table(folder, "images").items():
+        rows[is_train[image_id]].append(row(images / name, images, classes[labels[image_id]]))
+    return list(classes.values()), rows["1"], rows["0"]
 
 
-def listed(dataset: Any, root: Path, banner: int = 0) -> Listing:
+def listed(kind: Any, folder: Path, parts: tuple[str, str] = ("train", "test")) -> Found:
     """With `loader=Path`, a torchvision dataset lists its files and opens none."""
-    return from_pairs([dataset[i] for i in range(len(dataset))], dataset.classes, root, banner)
+    both = [kind(folder.parent, part, loader=Path) for part in parts]
+    train, test = ([row(path, folder, d.classes[label]) for path, label in d] for d in both)
+    return both[0].classes, train, test
 
 
-def aircraft(root: Path) -> list[Listing]:
-    folder = fetch(root, "fgvc-aircraft-2013b")
-    parts = [datasets.FGVCAircraft(root, part, loader=Path) for part in ("trainval", "test")]
-    return [listed(part, folder, banner=20) for part in parts]  # a copyright notice
+def aircraft(root: Path) -> Found:
+    return listed(datasets.FGVCAircraft, fetch(root, "fgvc-aircraft-2013b"), ("trainval", "test"))
 
 
-def food101(root: Path) -> list[Listing]:
-    folder = fetch(root, "food-101")
-    return [listed(datasets.Food101(root, part, loader=Path), folder) for part in ("train", "test")]
+def food101(root: Path) -> Found:
+    return listed(datasets.Food101, fetch(root, "food-101"))
 
 
-def cifar100(root: Path) -> list[Listing]:
+def cifar100(root: Path) -> Found:
     fetch(root, "cifar-100-python")
-    parts = {part: datasets.CIFAR100(root, train=part == "train") for part in ("train", "test")}
-    return [
-        Listing(list(d.data), d.targets, d.classes, [f"{part}/{i}" for i in range(len(d))])
-        for part, d in parts.items()
-    ]
+    rows = {}
+    for part in ("train", "test"):
+        d = datasets.CIFAR100(root, train=part == "train")
+        rows[part] = [(f"{part}/{i}", d.data[i], d.classes[d.targets[i]]) for i in range(len(d))]
+    return d.classes, rows["train"], rows["test"]
 
 
-def cars(root: Path) -> list[Listing]:
+def cars(root: Path) -> Found:
     for folder in (root / "car_data" / "car_data", root / "car_data"):
         if (folder / "train").is_dir() and (folder / "test").is_dir():
-            return [class_folders(folder / part, folder) for part in ("train", "test")]
+            train, test = (class_folders(folder / part, folder) for part in ("train", "test"))
+            return classes_of(train), train, test
 
     folder = root / "stanford_cars"
     labels = {"train": "devkit/cars_train_annos.mat", "test": "cars_test_annos_withlabels.mat"}
@@ -177,11 +179,8 @@ def cars(root: Path) -> list[Listing]:
         )
     if find_spec("scipy") is None:
         raise OSError(f"the labels in {folder} are MATLAB files, which need: pip install scipy")
-    listings = []
-    for part in labels:
-        found = listed(datasets.StanfordCars(root, part, loader=Path), folder)
-        doubled = folder / f"cars_{part}" / f"cars_{part}"  # as Kaggle's copy unzips
-        if doubled.is_dir():
-            found.sources[:] = [doubled / path.name for path in found.sources]
-        listings.append(found)
-    return listings
+    classes, train, test = listed(datasets.StanfordCars, folder)
+    for part, rows in ("cars_train", train), ("cars_test", test):
+        if (doubled := folder / part / part).is_dir():  # as Kaggle's copy unzips
+            rows[:] = [(name, doubled / path.name, label) for name, path, label in rows]
+    return classes, train, test

@@ -4,11 +4,26 @@ import csv
 import io
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
+
+
+def user_path(text: str) -> Path:
+    """A shell leaves ~ as it is in quotes, after `--flag=`, and always on Windows."""
+    return Path(os.path.expanduser(text))
+
+
+def rename(old: Path, new: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either one open."""
+    for seconds in (0.1, 0.5, 1, 2, 4, 8):
+        with suppress(PermissionError):
+            return os.replace(old, new)
+        time.sleep(seconds)
+    os.replace(old, new)
 
 
 @contextmanager
@@ -17,11 +32,11 @@ def atomic(path: Path, advice: str = "Fix that, and try again.") -> Iterator[Bin
     draft = path.with_name(f"{path.name}.{uuid4().hex[:8]}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "wb") as file:
+        with open(draft, "w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, path)
+        rename(draft, path)
     except (OSError, RuntimeError) as error:
         # torch.save hides whatever stopped it, a full disk or Ctrl-C, behind a RuntimeError.
         cause = error.__context__ if isinstance(error, RuntimeError) else error

@@ -16,7 +16,11 @@ def pick_device(name: str) -> torch.device:
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"there is no device {name!r} here. Try --device auto.") from error
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise ValueError(
+            f"can't use the device {name!r} ({cause}). Give another --device, such as cpu, or see "
+            "docs/machines.md."
+        ) from error
     device = torch.device(name)
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)

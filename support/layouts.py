@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from support.console import note
 
@@ -15,16 +15,7 @@ IMAGE_SUFFIXES = frozenset(SUFFIXES.split())
 TRAIN_WORDS = ("train", "training", "trainval")
 TEST_WORDS = ("test", "val", "valid", "validation", "testing", "eval")  # best first
 FILLER = re.compile("(images?|imgs?|photos|data|dataset|set)$")  # alone, or as in "traindata"
-
-
-class Listing(NamedTuple):
-    """What a reader finds: the fields of `data.Split`."""
-
-    sources: list[Any]
-    labels: list[int]
-    classes: list[str]
-    names: list[str]
-    banner: int = 0
+Rows = list[tuple[str, Any, str]]  # for each image: its name, its source and its class
 
 
 def text(name: str) -> str:
@@ -61,35 +52,31 @@ def subfolders(folder: Path) -> list[Path]:
     return [path for path in found if any(walk(path))]
 
 
-def from_pairs(
-    pairs: list[tuple[Path, int]], classes: list[str], root: Path, banner: int = 0
-) -> Listing:
-    names = [text(path.relative_to(root).as_posix()) for path, _ in pairs]
-    return Listing([path for path, _ in pairs], [int(i) for _, i in pairs], classes, names, banner)
+def row(path: Path, root: Path, label: str) -> tuple[str, Path, str]:
+    """A photo is named by its path from `root`."""
+    return text(path.relative_to(root).as_posix()), path, label
 
 
-def class_folders(folder: Path, root: Path) -> Listing:
-    """Each subfolder is a class. Photos are named by their path from `root`."""
-    pairs, loose = [], 0
+def classes_of(rows: Rows) -> list[str]:
+    return sorted({label for _, _, label in rows})
+
+
+def class_folders(folder: Path, root: Path) -> Rows:
+    """Each subfolder is a class."""
+    rows, loose = [], 0
     for entry in entries(folder):
         if entry.is_dir():
-            pairs += [(file, text(entry.name)) for file in walk(folder / entry.name)]
+            rows += [row(file, root, text(entry.name)) for file in walk(folder / entry.name)]
         else:
             loose += Path(entry.name).suffix.lower() in IMAGE_SUFFIXES
-    if not pairs:
-        raise no_classes(folder, root)
+    if not rows:
+        raise ValueError(
+            f"{folder} has no class folders with images, like {folder / 'gull' / '1.jpg'}."
+            + csv_advice(root)
+        )
     if loose:
         note(f"{loose:,} photos in {folder} are in no class folder, and are left out.")
-    classes = sorted({name for _, name in pairs})
-    number = {name: i for i, name in enumerate(classes)}
-    return from_pairs([(file, number[name]) for file, name in pairs], classes, root)
-
-
-def no_classes(folder: Path, root: Path) -> ValueError:
-    return ValueError(
-        f"{folder} has no class folders with images, like {folder / 'gull' / '1.jpg'}."
-        + csv_advice(root)
-    )
+    return rows
 
 
 def csv_advice(root: Path) -> str:
@@ -152,11 +139,11 @@ def find_splits(root: Path) -> tuple[list[Path], list[Path]]:
     return list(filter(may_be_split, trains)), list(filter(may_be_split, tests))
 
 
-def read_folder(root: Path) -> tuple[Listing, Listing | None]:
+def read_folder(root: Path) -> tuple[Rows, Rows]:
     """The training photos, and the test photos if the folder sets any apart."""
     trains, tests = find_splits(root)
     if not trains and not tests:
-        return class_folders(root, root), None
+        return class_folders(root, root), []
     others = [path for path in subfolders(root) if path not in trains + tests]
     paired = len(trains) == 1 and any(role(path)[1] == role(trains[0])[1] for path in tests)
     if not paired and (len(trains) != 1 or tests or others):
@@ -173,4 +160,4 @@ def read_folder(root: Path) -> tuple[Listing, Listing | None]:
         if path != test:
             reason = "" if subfolders(inside(path)) else ", since it has no class folders"
             note(f"{path} is not used{reason}.")
-    return train, class_folders(inside(test), root) if test else None
+    return train, class_folders(inside(test), root) if test else []

@@ -1,37 +1,62 @@
-"""Which images evaluate.py scores. It says which, and why."""
+"""Recognizing a run's photos in a folder, and saying which are scored and why."""
 
+import hashlib
+import json
+import os
+from collections import defaultdict
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import data
 from support import datasets
-from support.console import note, say
-from support.survey import survey
-from support.task import note_leaks, some, test_split
+from support.console import note, say, some
+from support.photo_files import hash_of, survey
+
+if TYPE_CHECKING:
+    from data import Split
 
 
-def choose(
-    saved: dict[str, Any], part: str, dataset: str | None, data_dir: str | None
-) -> data.Split:
-    """The images to score, labelled with the checkpoint's class numbers."""
-    name = dataset or saved["settings"]["dataset"]
-    folder, test = data.load(name, data_dir or saved["settings"]["data_dir"])
-    saved = with_hashes(saved)
-    if part == "test" and test is not None:
-        split, why = test, test_split(name, test)
-    else:
-        indices, why = from_folder(saved, part, folder, name, given=dataset is not None)
-        split = folder.subset(indices)
-    split = split.relabel(saved["classes"])
-    hashes = survey(split, decode=name not in datasets.NAMES)
-    say(f"The model knows {len(saved['classes']):,} classes ({some(saved['classes'])})")
+def own_test_split(dataset: str, split: "Split") -> str:
+    if dataset in datasets.NAMES:
+        return f"the test split of {dataset}"
+    return f"those in {os.path.join(dataset, split.names[0].partition('/')[0])}"
+
+
+def announce(saved: dict[str, Any], split: "Split", dataset: str, why: str) -> None:
+    hashes = survey(split, decode=dataset not in datasets.NAMES)
+    say(f"The model knows {len(split.classes):,} classes ({some(split.classes)})")
     say(f"Scoring {len(split):,} images: {why}")
     note_leaks(split, hashes, saved["learned"])
-    return split
+    note_two_labels([split], hashes)
 
 
-def from_folder(
-    saved: dict[str, Any], part: str, folder: data.Split, name: str, given: bool
+def note_leaks(scored: "Split", hashes: dict[str, str], learned: list[str]) -> None:
+    seen = set(learned)
+    if leaks := [name for name in scored.names if hashes[name] in seen]:
+        note(
+            f"{len(leaks):,} of the {len(scored):,} scored images, such as {leaks[0]}, are copies "
+            "of images that the model learns from, so its score is too high."
+        )
+
+
+def note_two_labels(splits: list["Split"], hashes: dict[str, str]) -> set[str]:
+    """Name the photos that are in more than one class, and return their hashes."""
+    places: dict[str, dict[int, str]] = defaultdict(dict)
+    for split in splits:
+        for name, label in zip(split.names, split.labels, strict=True):
+            places[hashes[name]].setdefault(label, name)
+    twice = {key: " = ".join(names.values()) for key, names in places.items() if len(names) > 1}
+    if twice:
+        note(f"{len(twice):,} photos are in more than one class: {some(list(twice.values()), 10)}")
+    return set(twice)
+
+
+def fingerprint(*listings: tuple[list[str], list[int], list[str]]) -> str:
+    """A hash of the names, labels and classes of a run's training split and its scored photos."""
+    return hashlib.sha256(json.dumps(listings).encode()).hexdigest()
+
+
+def unseen(
+    saved: dict[str, Any], part: str, folder: "Split", name: str, given: bool
 ) -> tuple[list[int], str]:
     """In the run's own folder, the images that it held out. In any other, those new to it."""
     now = survey(folder)
@@ -70,14 +95,23 @@ def from_folder(
 
 
 def with_hashes(saved: dict[str, Any]) -> dict[str, Any]:
-    """A version 1 checkpoint has no hashes, but its own folder may still be there to give them."""
+    """A version 1 checkpoint has no hashes. Its folder can give them, if that hasn't changed."""
     if saved["hashes"]:
         return saved
-    held = {name for names in saved["held_out"].values() for name in names}
+    held = saved["held_out"]
     if saved["settings"]["dataset"] not in datasets.NAMES:
-        with suppress(ValueError, OSError):
-            hashes = survey(data.load(saved["settings"]["dataset"])[0])
-            learned = [digest for name, digest in hashes.items() if name not in held]
-            return saved | {"hashes": hashes, "learned": learned}
+        with suppress(ValueError, OSError, KeyError):
+            classes, train, test = datasets.read(saved["settings"]["dataset"], "")
+            if names := set(held["val"] or held["test"]):
+                test = [row for row in train if row[0] in names]
+            number = {name: i for i, name in enumerate(classes)}
+            listings = [
+                ([name for name, _, _ in rows], [number[label] for _, _, label in rows], classes)
+                for rows in (train, test)
+            ]
+            if fingerprint(*listings) == saved["fingerprint"]:
+                hashes = {name: hash_of(path) for name, path, _ in train}
+                learned = [hashes[name] for name in hashes.keys() - held["val"] - set(held["test"])]
+                return saved | {"hashes": hashes, "learned": learned}
     note("this checkpoint knows its images by name alone, so copies of them go unnoticed.")
     return saved

@@ -5,8 +5,6 @@ import random
 import numpy as np
 from PIL import Image, ImageDraw
 
-from support.layouts import Listing
-
 # A class is an outline with so many corners, filled with stripes in a direction of its own.
 # Colour, size, place, tilt and background say nothing about it.
 SHAPES = {"disc": 24, "square": 4, "triangle": 3, "hexagon": 6}
@@ -39,13 +37,3 @@ def draw_shape(seed: int) -> tuple[Image.Image, Image.Image]:
     inks = np.stack([base - contrast, base + contrast]).clip(0, 255).astype(np.uint8)
     image.paste(Image.fromarray(inks[stripes]), mask=mask)
     return image, mask
-
-
-def listings() -> tuple[Listing, Listing]:
-    """4,000 pictures for training and 1,000 for testing. A picture's source is its seed."""
-
-    def listing(seeds: range) -> Listing:
-        labels = [seed % len(SHAPES) for seed in seeds]
-        return Listing(list(seeds), labels, list(SHAPES), [f"shapes/{seed}" for seed in seeds])
-
-    return listing(range(4000)), listing(range(4000, 5000))

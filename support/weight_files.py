@@ -1,11 +1,10 @@
-"""Finding and reading pretrained weights, and what their config files say of them."""
+"""Where a model's first weights come from: a name, a file, or an earlier run."""
 
 import argparse
 import json
 import os
 import re
 from collections import OrderedDict
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support.console import note
+from support.console import say
 from support.download import download
-from svdvit import Config, load_checkpoint
-
-HALF = (0.5, 0.5, 0.5)
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each channel's mean, and its std
-SHAPE = ("patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")
-
-
-@dataclass
-class Weights:
-    """What is known of some weights. Tensors don't show the heads, the epsilon or the input."""
-
-    shape: dict[str, Any] = field(default_factory=dict)  # fields of Config
-    pixels: tuple[Any, Any] | None = None  # the mean and std that they expect to be taken off
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    run: dict[str, Any] | None = None  # the whole checkpoint, if train.py wrote the file
-
+from support.weight_configs import BASE, HALF, IMAGENET, SHAPE, Weights, read_configs
+from svdvit import SVDViT, load_checkpoint
 
 # PAPER-SILENT: which ImageNet-21k weights. `in21k` is the ViT authors' own. The paper used timm,
 # whose default is the later `augreg`.
@@ -48,13 +33,11 @@ NAMED = {  # the repository on huggingface.co, and its file's SHA-256
         "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
     ),
 }
-BASE = {name: getattr(Config, name) for name in SHAPE}
 SHAPES = {
     "in21k": BASE,
     "augreg": BASE | {"norm_eps": 1e-6},
     "dinov2-small": BASE | {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-6},
 }
-TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 
 
 def locate(source: str | Path) -> Path:
@@ -89,14 +72,18 @@ def read(source: str | Path) -> Weights:
         weights = Weights(**notes)
     else:
         weights = read_configs(path.parent)
-    for key in ("model", "state_dict"):  # Training scripts save the weights among other things.
+    for key in ("model", "state_dict", "teacher"):  # Training scripts save other things too.
         if isinstance(content.get(key), dict):
             content = content[key]
-    prefixes = r"^((module|_orig_mod|model|vit|dinov2)\.|opt/target/)+"
+    prefixes = r"^((module|_orig_mod|model|vit|dinov2|backbone)\.|opt/target/)+"
     for name, tensor in content.items():
         if not isinstance(tensor, Tensor):
             raise ValueError(f"{path} is not a state dict: its {name} is not a tensor.")
+        name = re.sub(r"\bblocks\.\d+\.(?=\d)", "blocks.", name)  # DINOv2 may group its blocks.
         weights.tensors[re.sub(prefixes, "", name)] = tensor.detach()
+        if name.endswith(("ls1.gamma", "layer_scale1.lambda1")):  # LayerScale marks DINOv2.
+            weights.shape = {"norm_eps": 1e-6} | weights.shape
+            weights.pixels = weights.pixels or IMAGENET
     if len(weights.tensors) != len(content):
         raise ValueError(f"{path} holds more than one model. Save the one you want by itself.")
     return weights
@@ -132,93 +119,9 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             begin, end = entry["data_offsets"]
             file.seek(start + begin)
             raw = torch.from_numpy(np.fromfile(file, np.uint8, end - begin))
-            tensors[name] = raw.view(dtypes[entry["dtype"]]).view(entry["shape"])
+            kind = dtypes.get(entry["dtype"])  # Any other stays as bytes, to be refused by name.
+            tensors[name] = raw.view(kind).view(entry["shape"]) if kind else raw
     return tensors
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Mend or remove it.") from error
-
-
-def read_configs(folder: Path) -> Weights:
-    """What Hugging Face's or timm's config files say of the weights beside them."""
-    config = {k: v for k, v in read_json(folder / "config.json").items() if v is not None}
-    processor = read_json(folder / "preprocessor_config.json")
-    theirs = {"hidden_size": "dim", "num_hidden_layers": "depth", "patch_size": "patch_size"}
-    theirs |= {"num_attention_heads": "heads", "layer_norm_eps": "norm_eps"}
-    weights = Weights({ours: config[key] for key, ours in theirs.items() if key in config})
-
-    architecture = str(config.get("architecture", ""))  # timm's, as in vit_small_patch16_224
-    if architecture:
-        weights.shape["norm_eps"] = 1e-5 if "clip" in architecture else 1e-6
-        size = architecture.partition("_")[2].partition("_")[0]
-        if heads := config.get("model_args", {}).get("num_heads", TIMM_HEADS.get(size)):
-            weights.shape["heads"] = heads
-    if config.get("hidden_act", "gelu") != "gelu" or "gelu" in architecture:
-        raise ValueError(f"{folder / 'config.json'} names an activation other than plain GELU.")
-
-    timm = config.get("pretrained_cfg", config)
-    if "mean" in timm and "std" in timm:
-        weights.pixels = timm["mean"], timm["std"]
-    if processor.get("do_normalize") is False:
-        weights.pixels = 0.0, 1.0
-    elif "image_mean" in processor and "image_std" in processor:
-        weights.pixels = processor["image_mean"], processor["image_std"]
-    return weights
-
-
-def measure(state: dict[str, Tensor], stated: dict[str, Any], source: object) -> dict[str, Any]:
-    """The shape that converted tensors show, with what else is stated of them."""
-    dim, _, patch_size, _ = state["patch_embed.proj.weight"].shape
-    shape = {
-        "patch_size": patch_size,
-        "dim": dim,
-        "depth": sum(name.endswith("attn.qkv.weight") for name in state),
-        "mlp_ratio": len(state["blocks.0.mlp.fc1.weight"]) // dim,
-    }
-    for name, value in shape.items():
-        if stated.get(name, value) not in (value, [value, value]):  # A patch has two sides.
-            raise ValueError(
-                f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
-                "Put the weights in a folder of their own, with their own config files."
-            )
-    return stated | shape
-
-
-def agree(shape: dict[str, Any], asked: dict[str, Any], source: object) -> dict[str, Any]:
-    """The weights' shape, completed by what was asked for. A contradiction is an error."""
-    for name, value in shape.items():
-        # Another epsilon is a choice, not a misfit. The default one would only be an oversight.
-        chosen = name == "norm_eps" and asked.get(name) != Config.norm_eps
-        if asked.get(name, value) != value and not chosen:
-            raise ValueError(
-                f"the {source} weights have {name} {value}, not {asked[name]}, so they don't fit. "
-                "Leave that setting out, or use other --weights."
-            )
-    shape = shape | asked
-    if "heads" not in shape and "dim" in asked:  # Whoever gave the width has described the model.
-        shape["heads"] = Config.heads
-    if "heads" not in shape:
-        if shape["dim"] % 64:
-            raise ValueError(f"nothing says how many heads {source} has. Give --heads.")
-        shape["heads"] = shape["dim"] // 64  # as in nearly every published ViT
-    return shape
-
-
-def fit(weights: Weights, config: Config, source: object) -> dict[str, Any]:
-    """`agree` for a `Config`, where a default counts as not asked for. Says what it assumes."""
-    asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != BASE[name]}
-    shape = agree(weights.shape, asked, source)
-    unknown = [name for name in ("heads", "norm_eps") if name not in weights.shape]
-    assumed = [f"{name} {(BASE | shape)[name]}" for name in unknown]
-    if not weights.pixels:
-        assumed.append("pixels scaled to [-1, 1]")
-    if assumed:
-        note(f"no config file beside {source} says, so we assume {', '.join(assumed)}.")
-    return shape
 
 
 def state_dict(weights: Weights) -> dict[str, Tensor]:
@@ -229,3 +132,36 @@ def state_dict(weights: Weights) -> dict[str, Tensor]:
         "svdvit": {"shape": weights.shape, "pixels": weights.pixels and (HALF, HALF)}
     }
     return content
+
+
+def earlier_run(source: str) -> dict[str, Any]:
+    """The checkpoint that `--weights` names, or nothing if it names anything else."""
+    if source in ("none", *NAMED) or not Path(source).expanduser().is_file():
+        return {}
+    return read(source).run or {}
+
+
+def inherited(values: dict[str, Any]) -> dict[str, Any]:
+    """The earlier run's model is the default. Under another variant, its options don't apply."""
+    config = earlier_run(values.get("weights", "none")).get("config", {})
+    if config and values.get("variant", config["variant"]) != config["variant"]:
+        return {name: config[name] for name in ("image_size", "layer")}
+    return {name: value for name, value in config.items() if name != "num_classes"}
+
+
+def carry_over(model: SVDViT, run: dict[str, Any], classes: list[str] | None) -> None:
+    """Keep the pooling or readout if the variant is the same, and the head if the classes are."""
+    own, kept = model.state_dict(), ["backbone"]
+    wanted = {
+        "pooling": (("spc.", "readout."), run["config"]["variant"] == model.config.variant),
+        "head": (("head.",), run["classes"] == classes),
+    }
+    for part, (prefixes, matches) in wanted.items():
+        old = {name: value for name, value in run["model"].items() if name.startswith(prefixes)}
+        # A sketch is not learned, and its size follows the image's.
+        old = {k: v for k, v in old.items() if not k.endswith(".sketch")}
+        if matches and old and all(k in own and own[k].shape == v.shape for k, v in old.items()):
+            own |= old
+            kept.append(part)
+    model.load_state_dict(own)
+    say(f"Starting from the earlier run's {', '.join(kept)}")

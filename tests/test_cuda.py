@@ -1,18 +1,23 @@
 """The CPU is the reference for what only a GPU can show."""
 
 import json
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from conftest import run, small_model
+from PIL import Image
 
+import data
 import evaluate
 from rsvd import rsvd
 from svdvit import VARIANTS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
+@cuda
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_the_cpu(variant):
     model, images = small_model(variant=variant).double(), torch.randn(4, 3, 16, 16).double()
@@ -20,6 +25,7 @@ def test_logits_match_the_cpu(variant):
     torch.testing.assert_close(model.cuda()(images.cuda()).cpu(), expected, atol=1e-6, rtol=0)
 
 
+@cuda
 @pytest.mark.parametrize(
     "x", [torch.zeros(4, 197, 768), torch.ones(4, 197, 768), torch.eye(197, 768)]
 )
@@ -31,18 +37,27 @@ def test_rsvd_is_finite_under_autocast(x):
     assert u.dtype == torch.float32 and u.isfinite().all() and x.grad.isfinite().all()
 
 
+triton = pytest.mark.skipif(not find_spec("triton"), reason="--compile on CUDA needs Triton")
+
+
 @pytest.mark.parametrize(
     "changes",
     [
-        {"precision": "auto"},
-        {"precision": "float16"},
-        {"freeze": 2, "augment": False},
-        {"compile": True},
+        {"device": "cpu", "workers": 0},  # It shows that the bar below can be met.
+        pytest.param({"precision": "auto"}, marks=cuda),
+        pytest.param({"precision": "float16"}, marks=cuda),
+        pytest.param({"freeze": 2}, marks=cuda),
+        pytest.param({"compile": True}, marks=[cuda, triton]),
     ],
 )
-def test_a_gpu_run_learns_and_opens_on_the_cpu(photos, capsys, changes):
-    run(photos, "run", device="cuda", variant="spc+ssva+idrsvd", epochs=20, workers=2, **changes)
-    history = torch.load("run/ckpt.pt")["history"]
-    assert history[-1]["loss"] < 1.09  # Guessing among three classes costs ln 3 = 1.099.
+def test_a_run_learns_and_opens_on_the_cpu(capsys, changes):
+    for colour in ("red", "green", "blue"):
+        Path("set", colour).mkdir(parents=True)
+        for i in range(10):
+            tinted = Image.blend(data.draw_shape(i)[0], Image.new("RGB", (64, 64), colour), 0.8)
+            tinted.save(f"set/{colour}/{i}.png")
+    recipe = {"device": "cuda", "workers": 2, "augment": False, "epochs": 20, "head_lr": 3e-2}
+    run("set", "run", variant="spc+ssva+idrsvd", **recipe | changes)
+    assert torch.load("run/ckpt.pt")["history"][-1]["loss"] < 0.3  # Guessing costs ln 3 = 1.1.
     evaluate.main(["run/ckpt.pt", "--device", "cpu", "--json"])
-    assert json.loads(capsys.readouterr().out)["count"] == 3
+    assert json.loads(capsys.readouterr().out)["top1"] > 80

@@ -13,6 +13,7 @@ import data
 from svdvit import preprocess
 
 ORANGE = (255, 128, 0)
+NEEDS_AVIF = pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="old Pillow")
 
 
 def saved(image, name, **options):
@@ -28,6 +29,7 @@ def saved(image, name, **options):
         ("a.JPG", "CMYK", "JPEG"),
         ("png.jpg", "RGB", "PNG"),
         ("gif.jpg", "RGB", "GIF"),
+        pytest.param("a.avif", "RGB", "AVIF", marks=NEEDS_AVIF),
         ("Möwe am Meer.webp", "RGB", "WEBP"),
     ],
 )
@@ -94,6 +96,19 @@ def test_the_test_crop_matches_torchvision():
         ]
     )
     torch.testing.assert_close(data.to_tensor(data.center_crop(image, 224, 0.875)), recipe(image))
+
+
+def test_a_crop_of_zero_squeezes_the_whole_photo():
+    image = data.draw_shape(0)[0].resize((300, 70))
+    expected = data.to_tensor(transforms.Resize((32, 32))(image))
+    assert preprocess(image, 32, crop=0).equal(expected)
+
+
+@pytest.mark.parametrize("name", ["IMG_1.HEIC", "renamed.jpg"])
+def test_heic_is_named_as_such(name):
+    Path(name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(200))
+    with pytest.raises(ValueError, match="is a HEIC photo.*Convert it to JPEG"):
+        data.read_image(name)
 
 
 def test_an_epoch_is_a_function_of_its_seed(photos):

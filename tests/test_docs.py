@@ -6,10 +6,11 @@ import sys
 from dataclasses import fields
 
 import pytest
+import torch
 from conftest import ROOT, python_blocks, run
 
 import evaluate
-from experiments import tutorial
+from experiments import pictures, tutorial
 from settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,10 +31,17 @@ def test_the_tutorial_runs_and_shows_what_its_code_gives(real_weights, tmp_path)
         return [float(x) for x in re.findall(r"\d+\.?\d*", text)]
 
     again = tutorial.BLOCK.findall((tmp_path / "tutorial.md").read_text("utf-8"))
-    for (code, shown), (_, printed) in zip(tutorial.BLOCK.findall(page), again, strict=True):
+    for (_, shown), (_, printed) in zip(tutorial.BLOCK.findall(page), again, strict=True):
         assert "False" not in printed
-        if "solver" not in code:  # Its signs may differ from one machine to the next.
-            assert figures(printed) == pytest.approx(figures(shown), rel=0.05, abs=0.05), code
+        for now, before in zip(printed.splitlines(), shown.splitlines(), strict=True):
+            if "solver" not in before:  # Its signs may differ from one machine to the next.
+                assert figures(now) == pytest.approx(figures(before), rel=0.05, abs=0.05), before
+
+
+def test_a_notebook_shows_each_figure_inline(monkeypatch):
+    monkeypatch.setattr("builtins.display", (shown := []).append, raising=False)
+    pictures.plot("line", {"a": torch.ones(3)}, "x", "y")
+    assert [picture._repr_png_()[:4] for picture in shown] == [b"\x89PNG"]
 
 
 def test_the_page_on_python_agrees_with_evaluate(photos, capsys):

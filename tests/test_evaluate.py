@@ -1,16 +1,19 @@
 import csv
 import json
+import re
 import shutil
+import subprocess
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import scipy.stats
 import torch
-from conftest import as_version_1, birds, fails, noise_photos, run
+from conftest import as_version_1, birds, fails, noise_photos, run, script
 
 import data
 import evaluate
+from support import answers
 from svdvit import load_checkpoint, preprocess
 
 
@@ -218,3 +221,55 @@ def test_an_empty_folder_costs_no_other_its_answers(checkpoint, photos, capsys):
 
 def test_logits_that_are_not_numbers_are_wrong_answers():
     assert evaluate.score(torch.full((4, 3), torch.nan), [0, 1, 2, 0])["top1"] == 0
+
+
+def test_the_worst_classes_come_first():
+    split = data.Split([], [0] * 4 + [1] * 2 + [2], ["gull", "tern", "wren"], [])
+    logits = torch.eye(3)[[0, 0, 0, 1, 0, 0, 2]]
+    assert "right / all: tern 0 / 2; gull 3 / 4\n" in answers.mistakes(logits, split)
+
+
+def test_each_threshold_can_be_checked_against_the_csv(checkpoint, capsys):
+    noise_photos("new/gull", "new/tern", "new/wren", count=14)
+    evaluate.main([str(checkpoint), "--dataset", "new", "--csv", "a.csv"])
+    pattern = r"at or above ([\d.]+): (\d+)% of the photos, ([\d.]+)% right"
+    found, rows = re.findall(pattern, capsys.readouterr().out), read_csv("a.csv")
+    assert len(found) == 4 and int(found[0][1]) >= 90 and int(found[-1][1]) < 40
+    for cut, share, accuracy in found:
+        kept = [int(row["correct"]) for row in rows if float(row["probability"]) >= float(cut)]
+        assert float(share) == pytest.approx(100 * len(kept) / 42, abs=0.5)
+        assert float(accuracy) == pytest.approx(100 * sum(kept) / len(kept), abs=0.05)
+
+
+@pytest.mark.parametrize("more", [["new"], ["new", "--json"], ["--dataset", "new"]])
+def test_a_reader_that_leaves_costs_the_csv_no_row(checkpoint, more):
+    noise_photos("new/gull", count=350)
+    command = script("evaluate.py", checkpoint, *more, "--csv", "a.csv")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and len(read_csv("a.csv")) == 350
+
+
+def test_a_runs_own_predictions_are_never_replaced(checkpoint, photos):
+    before = Path("run/predictions.csv").read_bytes()
+    assert "own record" in fails(evaluate.main, checkpoint, photos, "--csv", "run/predictions.csv")
+    assert Path("run/predictions.csv").read_bytes() == before
+    evaluate.main([str(checkpoint), "--csv", "predictions.csv"])
+    assert len(read_csv("predictions.csv")) == 3
+
+
+def test_paths_that_no_shell_has_expanded(checkpoint, tmp_path, monkeypatch, capsys):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    noise_photos("odd[1]", count=2)
+    assert as_json(capsys, "~/run/ckpt.pt") == as_json(capsys, "run")
+    evaluate.main(["~/run", "~/photos/*/0.png", "odd[1]", "--csv=~/a.csv"])
+    assert len(read_csv("a.csv")) == 5 and not Path("~").exists()
+
+
+def test_version_1_does_not_trust_a_folder_that_has_changed(checkpoint, photos, capsys):
+    as_version_1(checkpoint)
+    before = as_json(capsys, checkpoint)
+    photos.rename("moved")
+    birds(photos)
+    assert as_json(capsys, checkpoint, "--dataset", "moved") == before

@@ -7,6 +7,8 @@ import torch
 from conftest import fails, flags, small_model
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+import data
+import evaluate
 import train
 from support import hardware
 from svdvit import VARIANTS
@@ -49,10 +51,29 @@ def test_workers_follow_the_cores_that_we_may_use(monkeypatch, cores, method, ex
     assert hardware.pick_workers(None, torch.device("cpu")) == 0
 
 
-@pytest.mark.parametrize("kind", ["cuda", "mps", "cpu"])
-def test_copies_are_non_blocking_on_cuda_alone(kind):
-    hardware.move(tensor := Mock(), torch.device(kind))
-    assert tensor.to.call_args.kwargs == {"non_blocking": kind == "cuda"}
+@pytest.mark.parametrize(
+    "cause", ["CUDA error: no kernel image is available for execution", "CUDA error: out of memory"]
+)
+def test_a_card_that_fails_gives_its_own_reason(monkeypatch, cause):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "zeros", Mock(side_effect=RuntimeError(f"{cause}\nFor debugging")))
+    message = fails(train.main)
+    assert cause in message and "auto" not in message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "DataLoader worker (pid 7) is killed by signal: Bus error. It is possible that "
+        "dataloader's workers are out of shared memory.",
+        "unable to write to file </torch_7_1_0>: No space left on device (28)",
+    ],
+)
+def test_too_little_shared_memory_names_both_ways_out(checkpoint, photos, monkeypatch, text):
+    evaluate.main([str(checkpoint), "--workers", "0"])
+    monkeypatch.setattr(data.Loader, "epoch", Mock(side_effect=RuntimeError(text)))
+    for message in fails(train.main, *flags(photos, "new")), fails(evaluate.main, checkpoint):
+        assert "--shm-size" in message and "--workers 0" in message
 
 
 @pytest.mark.parametrize(

@@ -65,11 +65,16 @@ def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
         ("spc freeze=9", "50.0", "", "-50.0"),
         ("mean freeze=0", "100.0", "", ""),
     ]
-    assert "0 of 2 exclude zero (bold); with no real differences, about 0.1" in Path(
-        "r.md"
-    ).read_text("utf-8")
+    assert "0 of 2 exclude zero" in Path("r.md").read_text("utf-8")
     with Image.open("r.png") as plot:
         assert len(plot.convert("RGB").getcolors(10**6)) > 10
+
+
+def test_a_pair_that_is_compared_both_ways_counts_once():
+    both = [record("mean", 0, "1" * 20), record("spc", 0, "0" * 19 + "1")]
+    found = rows([each | {"baseline": True} for each in both])
+    assert (found[0]["minus spc"], found[1]["minus mean"]) == ("95.0", "-95.0")
+    assert "1 of 1 exclude zero" in Path("r.md").read_text("utf-8")
 
 
 @pytest.mark.filterwarnings("error:constrained_layout")

@@ -86,7 +86,6 @@ def test_halko_keeps_the_small_pieces_that_rsvd_sends_to_it():
     u, s, _ = halko(x, 8)
     torch.testing.assert_close(s, values, rtol=1e-8, atol=0)
     assert (u * left).sum(0).abs().min() > 1 - 1e-8
-    assert "use `halko`" in rsvd.__doc__
 
 
 def test_second_derivatives_match_the_exact_svds():
@@ -97,6 +96,14 @@ def test_second_derivatives_match_the_exact_svds():
         for f in (lambda m: rsvd(m, 2), lambda m: torch.linalg.svd(m, full_matrices=False))
     )
     torch.testing.assert_close(ours, exact, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int64, torch.uint8])
+@pytest.mark.parametrize("solver", [halko, rsvd])
+def test_halves_and_integers_are_computed_in_float32(solver, dtype):
+    x = torch.randint(9, (6, 9), generator=torch.Generator().manual_seed(0))
+    expected = torch.linalg.svdvals(x.float())[:2]
+    torch.testing.assert_close(solver(x.to(dtype), 2)[1], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("solver", [halko, rsvd])

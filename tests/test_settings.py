@@ -8,7 +8,7 @@ from conftest import ROOT, fails, run
 import train
 from settings import Settings, parse
 from support import console, options
-from support.advice import advise
+from support.advice import check_settings
 
 
 def test_the_defaults_are_the_papers_recipe():
@@ -104,6 +104,8 @@ def test_bad_yaml(text, cause):
         ("--weights none --patch-size 1", "patches must be at most 16,384"),
         ("--weights none --dim 480000", "limit is 5,000,000,000"),
         ("--label-smoothing 1", "label_smoothing"),
+        ("--logit-adjustment -1", "logit_adjustment"),
+        ("--crop -0.1", "crop"),
         ("--eval-every 0", "eval_every"),
         ("--heads 8", "in21k weights have heads 12"),
         ("--device tpu", "device"),
@@ -170,7 +172,7 @@ def test_a_flag_that_the_variant_ignores_gets_a_note(photos, capsys, variant):
 @pytest.mark.parametrize("weights", ["in21k", "dinov2-small"])
 @pytest.mark.parametrize("variant", ["spc", "spc+ssva", "subspace"])
 def test_spc_on_dinov2_gets_a_warning(capsys, variant, weights):
-    advise(Settings(variant=variant, weights=weights), torch.device("cpu"))
+    check_settings(Settings(variant=variant, weights=weights), torch.device("cpu"), "float32")
     harmful = weights == "dinov2-small" and variant != "subspace"
     assert ("can do harm" in capsys.readouterr().err) == harmful
 
@@ -186,5 +188,24 @@ def test_spc_on_dinov2_gets_a_warning(capsys, variant, weights):
     ],
 )
 def test_a_wide_head_at_a_low_rate_gets_a_note(capsys, values, slow):
-    advise(Settings(**values), torch.device("cpu"))
+    check_settings(Settings(**values), torch.device("cpu"), "float32")
     assert ("--head-lr 2e-2" in capsys.readouterr().err) == slow
+
+
+@pytest.mark.parametrize(
+    "line, noted",
+    [("", False), ("--variant cls", True), ("--variant cls --head-lr 8e-4", False)],
+)
+def test_the_quick_recipe_tells_cls_its_own_rate_and_says_nothing_else(capsys, line, noted):
+    s = parse(["--config", "configs/quick.yaml", *line.split()])
+    check_settings(s, torch.device("cpu"), "float32")
+    notes = capsys.readouterr().err.splitlines()[1:]
+    assert ["--head-lr 8e-4 --label-smoothing 0" in note for note in notes] == [True] * noted
+
+
+@pytest.mark.parametrize("variant", [[], ["--variant", "cls"]])
+def test_settings_from_an_earlier_run_get_no_note(photos, capsys, variant):
+    run(photos, "first", variant="subspace", layer=3, freeze=3)
+    capsys.readouterr()
+    check_settings(parse(["--weights", "first/ckpt.pt", *variant]), torch.device("cpu"), "float32")
+    assert "ignores" not in capsys.readouterr().err

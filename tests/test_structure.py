@@ -13,9 +13,17 @@ TREES = {
 }
 
 
+def running(node):
+    """Every node but those that only a type checker reads."""
+    yield node
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from running(child)
+
+
 def imports(tree):
     names = set()
-    for node in ast.walk(tree):
+    for node in running(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -50,3 +58,14 @@ def test_the_layers():
         if not name.startswith("experiments"):
             assert not any(other.startswith("experiments") for other in used), name
             assert name == "train" or not used & {"train", "evaluate"}, name
+
+
+@pytest.mark.parametrize("name", [name for name in sorted(TREES) if name.startswith("support")])
+def test_support_imports_no_script_but_svdvit(name):
+    scripts = {other for other in TREES if "." not in other}
+    assert imports(TREES[name]) & scripts <= {"svdvit"}
+
+
+def test_only_annotations_are_excused():
+    source = "if TYPE_CHECKING:\n import data\ndef f():\n if x:\n  import train"
+    assert imports(ast.parse(source)) == {"train"}

@@ -137,6 +137,50 @@ def test_the_covariance_is_the_whole_subspace_at_power_2():
     close(whole(IMAGES.double()), control(IMAGES.double()), 1e-6)
 
 
+@pytest.mark.parametrize("dim", [8, 24])  # more tokens than their width, and fewer
+def test_whitened_matches_the_same_filter_from_an_exact_svd(dim):
+    def describe(patches):
+        _, s, v_t = torch.linalg.svd(patches, full_matrices=False)
+        lam = (s**2).sum() / len(patches)
+        return v_t.T @ torch.diag(s**2 / (s**2 + lam)) @ v_t
+
+    model = small_model(variant="whitened", dim=dim).double()
+    close(model.features(IMAGES.double()), literal_readout(model, describe), 1e-9)
+    blank = torch.zeros(1, 17, dim, dtype=torch.double, requires_grad=True)
+    model.readout(blank).sum().backward()
+    assert blank.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("size", [1e-3, 100])
+@pytest.mark.parametrize("power", [2, 8, 200])
+def test_the_subspace_is_right_for_any_power(power, size):
+    torch.manual_seed(0)
+    readout = Subspace(replace(small_model().config, subspace_power=power))
+    x = (size * torch.randn(1, 17, 24)).requires_grad_()
+    _, s, v_t = torch.linalg.svd(x[0, 1:].detach(), full_matrices=False)
+    expected = v_t.T @ torch.diag((s / s[0]) ** power) @ v_t @ readout.projection
+    found = readout(x)[0, 24:]
+    close(found, expected.flatten() / expected.norm())
+    assert torch.autograd.grad(found.sum(), x)[0].isfinite().all()
+    if power == 2:  # What doesn't overflow keeps its scale.
+        close(readout.describe(x[:, 1:])[0] / s[0] ** 2, expected)
+
+
+def test_the_last_block_runs_the_same_attention_with_fewer_queries():
+    model, seen = small_model(), []
+    attention = model.blocks[-1].attn
+    attention.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)))
+    model(IMAGES)
+    ((tokens, output),) = seen
+    close(output, attention(tokens)[:, :4], 1e-6)
+
+
+def test_mean_is_a_class_of_its_own_however_it_is_asked_for():
+    spc = SPC(tokens=17, dim=24, variant="mean")
+    assert type(spc) is type(small_model(variant="mean").spc) is svdvit.Mean
+    assert spc.state_dict().keys() == SPC(tokens=17, dim=24).state_dict().keys()
+
+
 def test_the_subspace_is_blind_to_signs_and_to_the_patches_order(monkeypatch):
     readout = Subspace(replace(small_model().config, subspace_rank=8))
     x, solver = torch.randn(2, 16, 24), svdvit.rsvd
@@ -200,7 +244,7 @@ def test_spc_drops_into_timms_vit(variant, count):
     assert theirs.patch_embed.proj.weight.grad.abs().max() > 0
 
 
-@pytest.mark.parametrize("variant", ["cls", "spc+ssva+idrsvd", "subspace"])
+@pytest.mark.parametrize("variant", ["cls", "spc+ssva+idrsvd", "subspace", "whitened"])
 def test_export_takes_a_dynamic_batch(variant):
     model = small_model(variant=variant)
     batch = torch.export.Dim("batch", max=4096)

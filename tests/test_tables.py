@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import data
 import settings
 import train
 from experiments import grid, tables
-from support.run import Run
+from support.run_folder import Run
 
 
 def expand(name, seeds=None, **overrides):
@@ -52,6 +53,7 @@ def test_the_papers_grids():
     assert {(r.values["weights"], r.values["eval_every"]) for r in one + two + controls} == {
         ("augreg", 10)
     }
+    assert all(run.values["save_every"] == 10 for run in one + two + controls)
     assert len({run.name for run in two} & {run.name for run in controls}) == 5  # cls runs once.
     assert len(expand("table1.yaml", ["0", "1", "2"])) == 45
 
@@ -153,6 +155,26 @@ def test_finished_runs_are_counted_and_only_reused_on_the_same_photos(photos, st
     for path in Path("runs").rglob("photos.json"):  # as the first release left them
         path.unlink()
     assert "data_dir was" in fails(tables.main, "grid.yaml", "--data-dir", "elsewhere")
+
+
+def test_runs_older_than_the_code_or_the_weights_are_named(
+    checkpoint, photos, started, capsys, monkeypatch
+):
+    def notes():
+        capsys.readouterr()
+        tables.main(["grid.yaml"])
+        return re.findall(r"seed0 is older than (.*)\.", capsys.readouterr().err)
+
+    shutil.copytree(ROOT / "support", "checkout/support")
+    shutil.copy(ROOT / "svdvit.py", "checkout")
+    monkeypatch.setattr("support.run_folder.__file__", "checkout/support/run_folder.py")
+    write_grid(photos, weights=str(checkpoint))
+    assert notes() == notes() == []
+    run(photos, "other", seed=1)
+    shutil.copy("other/ckpt.pt", checkpoint)
+    assert notes() == ["the weights"]
+    Path("checkout/svdvit.py").write_text("edited")
+    assert notes() == ["the code and the weights"]
 
 
 def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):

@@ -3,6 +3,7 @@ import json
 import math
 import multiprocessing
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,14 +14,23 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from conftest import RECIPE, fails, flags, make_photos, run, script, small_model
+from conftest import (
+    RECIPE,
+    fails,
+    flags,
+    make_photos,
+    noise_photos,
+    run,
+    script,
+    small_model,
+    weights_or_skip,
+)
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import data
 import evaluate
 import train
-from settings import Settings
-from support import run as run_module
+from settings import Settings, parse
 from support import run_folder
 from svdvit import VARIANTS, load_checkpoint
 
@@ -37,9 +47,9 @@ def assert_same_run(a, b):
         assert Path(a, name).read_bytes() == Path(b, name).read_bytes()
 
 
-def learner(model, **changes):
+def learner(model, sizes=(1, 1, 1, 1, 1), **changes):
     s = Settings(**{**RECIPE, **changes})
-    return train._Learner(s, model, model, s.precision, steps_per_epoch=50)
+    return train._Learner(s, model, model, s.precision, 50, torch.tensor(sizes))
 
 
 def stop_at(monkeypatch, when, error):
@@ -117,6 +127,62 @@ def test_accumulated_steps_match_a_plain_loop(optimizer, smoothing):
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_weight_decay_shrinks_each_weight_by_the_rate_times_the_decay(optimizer):
+    start, plain, decayed = (small_model(variant="cls") for _ in range(3))
+    for model, decay in (plain, 0), (decayed, 0.5):
+        recipe = {"optimizer": optimizer, "lr": 0.1, "warmup_epochs": 0, "weight_decay": decay}
+        learner(model, **recipe).step(IMAGES, LABELS, 0)
+    for name, before in start.named_parameters():
+        shrunk = plain.get_parameter(name) - decayed.get_parameter(name)
+        torch.testing.assert_close(shrunk, 0.1 * 0.5 * before, atol=1e-5, rtol=0)
+
+
+def test_logit_adjustment_is_menons_loss():
+    """His equation 10: log(1 + the sum of (size / true size)^τ e^(logit - true logit))."""
+    sizes, logits = [70, 5, 20, 1, 9], torch.randn(7, 5)
+    expected = sum(
+        math.log(sum((sizes[c] / sizes[y]) ** 1.5 * math.exp(row[c] - row[y]) for c in range(5)))
+        for row, y in zip(logits, LABELS, strict=True)
+    )
+    found = learner(small_model(), sizes, logit_adjustment=1.5).loss(logits, LABELS)
+    assert found.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_with_nothing_to_go_by_adjustment_and_smoothing_favour_no_class():
+    labels, logits = torch.tensor([0] * 70 + [1] * 5), torch.zeros(2, requires_grad=True)
+    adjusted = learner(small_model(), (70, 5), logit_adjustment=1, label_smoothing=0.3)
+    adjusted.loss(logits.expand(75, 2), labels).backward()
+    assert logits.grad.abs().max() < 1e-4
+
+
+def test_logit_adjustment_changes_nothing_on_even_classes(photos):
+    for tau in (0, 2):
+        run(photos, f"tau{tau}", logit_adjustment=tau, label_smoothing=0.3)
+    assert_same_run("tau0", "tau2")
+
+
+def test_logit_adjustment_counts_only_the_photos_that_are_learned_from(photos, monkeypatch):
+    noise_photos(photos / "gull", count=13)
+    monkeypatch.setattr(train, "_Learner", spy := Mock(wraps=train._Learner))
+    run(photos, "run", logit_adjustment=1, epochs=1)
+    assert spy.call_args.args[-1].tolist() == [16, 6, 6]
+
+
+def test_the_quick_recipe_is_right_on_uneven_classes(real_data):
+    weights_or_skip("dinov2-small")
+    for number, folder in enumerate(sorted((real_data / "food-101" / "images").iterdir())[:4]):
+        paths = sorted(folder.iterdir())
+        for part, chosen in ("train", paths[: 5 if number % 2 else 50]), ("test", paths[70:85]):
+            Path("set", part, folder.name).mkdir(parents=True)
+            for path in chosen:
+                shutil.copyfile(path, Path("set", part, folder.name, path.name))
+    recipe = ["--config", "configs/quick.yaml", "--dataset", "set", "--out"]
+    adjusted = train.train(parse([*recipe, "a"]))["top1"]
+    plain = train.train(parse([*recipe, "b", "--logit-adjustment", "0"]))["top1"]
+    assert adjusted >= 75 and adjusted > plain + 10
+
+
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_a_bad_batch_never_reaches_the_weights(fault, precision):
@@ -176,10 +242,8 @@ def test_it_learns_and_writes_its_folder(capsys):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_checkpoint_reloads_to_the_same_logits(photos, monkeypatch, variant):
-    models, new_model = [], run_module.new_model
-    monkeypatch.setattr(
-        run_module, "new_model", lambda *a: models.append(new_model(*a)) or models[0]
-    )
+    models, new_model = [], train._new_model
+    monkeypatch.setattr(train, "_new_model", lambda *a: models.append(new_model(*a)) or models[0])
     run(photos, "run", variant=variant)
     logits = load_checkpoint("run/ckpt.pt")[0](IMAGES)
     assert logits.equal(models[0](IMAGES)) and logits.abs().max() > 0
@@ -187,7 +251,7 @@ def test_a_checkpoint_reloads_to_the_same_logits(photos, monkeypatch, variant):
 
 def test_freeze_trains_only_what_follows(photos):
     run(photos, "run", freeze=2)
-    start = run_module.new_model(Settings(**RECIPE), list("abc"))
+    start = train._new_model(Settings(**RECIPE), list("abc"))
     for name, parameter in start.named_parameters():
         frozen = name.startswith(("cls", "pos", "patch", "blocks.0", "blocks.1"))
         assert weights("run")[name].equal(parameter) == frozen, name
@@ -307,7 +371,9 @@ def test_a_compiled_step_has_eagers_gradient(monkeypatch):
     for compiled in (False, True):
         model, x = small_model(layer=3), tokens.clone().requires_grad_()
         s = Settings(**RECIPE, compile=compiled)
-        learning = train._Learner(s, model, lambda x, m=model: m.finish(x, 3), "bfloat16", 1)
+        learning = train._Learner(
+            s, model, lambda x, m=model: m.finish(x, 3), "bfloat16", 1, torch.ones(5)
+        )
         learning.step(x, LABELS, 0)
         gradients.append(x.grad)
     assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
@@ -340,10 +406,10 @@ def test_ctrl_c_while_saving_gives_the_usual_message(photos, monkeypatch, capsys
 
 
 @pytest.mark.parametrize("freeze", [0, 3])
-@pytest.mark.parametrize("variant", ["subspace", "covariance"])
+@pytest.mark.parametrize("variant", ["subspace", "covariance", "whitened"])
 def test_a_readout_learns_with_frozen_blocks_and_without(photos, variant, freeze):
     run(photos, "run", variant=variant, freeze=freeze, augment=False, epochs=10, head_lr=0.1)
     model, saved = load_checkpoint("run/ckpt.pt")
-    start = run_module.new_model(Settings(**RECIPE, variant=variant), list("abc"))
+    start = train._new_model(Settings(**RECIPE, variant=variant), list("abc"))
     assert saved["history"][-1]["loss"] < 0.9  # Guessing costs ln 3 = 1.1.
     assert model.blocks[2].mlp.fc1.weight.equal(start.blocks[2].mlp.fc1.weight) == bool(freeze)

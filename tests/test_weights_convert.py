@@ -14,7 +14,6 @@ from conftest import SMALL, as_version_1, fails, run, weights_or_skip
 import train
 from settings import parse
 from support import weight_files
-from support.run import new_model
 from svdvit import Config, load_checkpoint
 from weights_convert import convert, load_pretrained, main
 
@@ -158,6 +157,13 @@ def test_a_converted_copy_is_not_folded_again(reference):
         ('{"hidden_size": 768}', "says 768"),
         ("{", "not valid JSON"),
         ('{"hidden_act": "relu"}', "GELU"),
+        ('{"model_args": {"act_layer": "silu"}}', "act_layer silu"),
+        ('{"architecture": "vit_base_patch16_clip_quickgelu_224"}', "quickgelu"),
+        ('{"image_size": [8, 32]}', "image_size [8, 32]"),
+        ('{"model_args": {"img_size": [8, 32]}}', "img_size [8, 32]"),
+        ('{"mean": null, "std": [0.2, 0.2, 0.2]}', "image_mean None"),
+        ('{"mean": [0.5, 0.5], "std": 0.5}', "image_mean [0.5, 0.5]"),
+        ('{"mean": 0.5, "std": 0}', "image_std 0"),
     ],
 )
 def test_a_config_file_that_does_not_fit_is_named(reference, text, cause):
@@ -182,7 +188,7 @@ def test_a_runs_checkpoint_is_a_starting_point(photos, before, after, same_class
     run(photos, "first", variant=before)
     old, saved = load_checkpoint("first/ckpt.pt")
     s = parse(["--weights", "first/ckpt.pt", *(["--variant", after] if after else [])])
-    new = new_model(s, saved["classes"] if same_classes else ["a", "b", "c"]).state_dict()
+    new = train._new_model(s, saved["classes"] if same_classes else ["a", "b", "c"]).state_dict()
     assert (s.variant, s.dim, s.image_size, s.layer) == (after or before, 24, 16, 2)
     for name in ("cls_token", "blocks.1.mlp.fc1.weight", "head.weight", "spc.norm.bias"):
         kept = {"head.weight": same_classes, "spc.norm.bias": after is None}.get(name, True)
@@ -341,3 +347,56 @@ def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkey
     main(["--out", "b.pt"])
     assert_backbone(torch.load("b.pt"), reference)
     assert "exists" in fails(main, "--out", "b.pt")
+
+
+@pytest.mark.parametrize(
+    "processor, prepare",
+    [
+        ({"do_rescale": False, "image_mean": 120, "image_std": 60}, lambda p: (p - 120) / 60),
+        ({"rescale_factor": 0.01, "image_mean": 1, "image_std": 2}, lambda p: (p / 100 - 1) / 2),
+        ({"rescale_factor": 0.01, "do_normalize": False}, lambda p: p / 100),
+        ({"image_mean": None, "image_std": None}, lambda p: p / 127.5 - 1),
+    ],
+)
+def test_the_processors_rescaling_is_followed(reference, processor, prepare):
+    torch.save(reference.state_dict(), "w.pt")
+    Path("preprocessor_config.json").write_text(json.dumps(processor))
+    raw = torch.randint(256, (2, 3, 16, 16)).float()
+    expected = reference.forward_features(prepare(raw))[:, 0]
+    found = load_pretrained(Config(**CONFIG), "w.pt")(raw / 127.5 - 1)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_weights_for_grey_photos_are_refused():
+    grey = timm.models.VisionTransformer(16, 4, in_chans=1, embed_dim=24, depth=1, num_heads=2)
+    torch.save(grey.state_dict(), "w.pt")
+    Path("config.json").write_text('{"mean": [0.5], "std": [0.5]}')
+    assert "num_channels 1" in fails(main, "w.pt", "--out", "out.pt")
+
+
+@pytest.mark.parametrize("name", ["position_ids", "norm.weight"])
+def test_a_tensor_of_integers_is_refused_by_name(reference, name):
+    state = reference.state_dict() | {name: torch.arange(24)}
+    safetensors.torch.save_file(state, "w.safetensors")
+    assert f"holds {name}" in fails(main, "w.safetensors", "--out", "out.pt")
+
+
+@pytest.mark.parametrize("blocks", ["blocks.", "blocks.0."])
+def test_dinov2s_own_teacher_checkpoint(blocks):
+    sizes = {"embed_dim": 64, "depth": 2, "num_heads": 1, "num_classes": 0, "init_values": 0.3}
+    theirs = timm.models.VisionTransformer(16, 4, **sizes).eval()
+    state = theirs.state_dict() | {"mask_token": torch.zeros(1, 64)}
+    teacher = {"backbone." + k.replace("blocks.", blocks): v for k, v in state.items()}
+    teacher |= {
+        "dino_head.mlp.0.weight": torch.ones(2),
+        "ibot_head.last_layer.weight_g": torch.ones(2),
+    }
+    torch.save({"teacher": teacher}, "teacher_checkpoint.pth")
+    ours, (for_us, for_them) = from_flags("teacher_checkpoint.pth"), pixels(16, *IMAGENET)
+    assert ours.config.norm_eps == 1e-6
+    torch.testing.assert_close(ours(for_us), theirs(for_them), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["c.safetensors", "c.NPZ"])
+def test_a_format_that_we_do_not_write_is_refused_before_any_work(name):
+    assert "End --out in .pt" in fails(main, "missing.pt", "--out", name)

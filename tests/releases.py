@@ -1,7 +1,7 @@
-"""Writes the files beside it. Only the first release's code can run it:
+"""Writes tests/releaseN/. Only that release's code can run it:
 
-git worktree add /tmp/release 1745333
-cd /tmp/release && PYTHONPATH=. python CHECKOUT/tests/release1/make.py
+git worktree add /tmp/release 1745333       # release 1; release 2 is dddd42c
+cd /tmp/release && PYTHONPATH=. python CHECKOUT/tests/releases.py 1
 """
 
 import argparse
@@ -10,7 +10,9 @@ import importlib
 import inspect
 import json
 import random
+import re
 import shutil
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,22 +20,21 @@ import torch
 from PIL import Image
 
 HERE = Path(__file__).parent
-MODULES = ["rsvd", "svdvit", "data", "train", "evaluate", "weights_convert", "settings", "cache"]
-MODULES += [
-    f"experiments.{name}"
-    for name in "benchmark fidelity foreground heatmaps intervals mask report tables".split()  # noqa: SIM905
-]
 RECIPE = (
     "--dataset photos --weights none --image-size 16 --patch-size 4 --dim 12 --depth 2 --heads 2 "
     "--mlp-ratio 2 --layer 1 --rank 4 --ssva-tokens 2 --sketch-size 6 --idrsvd-dim 8 --epochs 4 "
     "--warmup-epochs 1 --batch-size 8 --lr 1e-2 --no-augment --device cpu --precision float32"
 )
-RUNS = {
-    "cls8": "--variant cls8",
-    "mean": "--variant mean",
-    "spc": "--variant spc --signs solver",
-    "spc+ssva+idrsvd": "--variant spc+ssva+idrsvd",
+RUNS = {  # each release's finished runs
+    1: {
+        "cls8": "--variant cls8",
+        "mean": "--variant mean",
+        "spc": "--variant spc --signs solver",
+        "spc+ssva+idrsvd": "--variant spc+ssva+idrsvd",
+    },
+    2: {"subspace": "--variant subspace --freeze 2 --subspace-rank 4 --subspace-power 0.5"},
 }
+HALF = {1: "", 2: "--variant spc+ssva --freeze 1 --label-smoothing 0.3 --head-lr 2e-2"}
 
 
 def write_photos():
@@ -76,12 +77,14 @@ def flags(main):
 
 def interface():
     names, commands = {}, {}
-    for module in map(importlib.import_module, MODULES):
+    paths = sorted([*Path().glob("*.py"), *Path().glob("experiments/[a-z]*.py")])
+    for module in (importlib.import_module(".".join(p.with_suffix("").parts)) for p in paths):
         for name, value in vars(module).items():
             key = f"{module.__name__}:{name}"
             if name.startswith("_"):
                 continue
-            if f"\n{name} = " in inspect.getsource(module):  # a constant of its own
+            # a constant of its own, or a name that it exports again
+            if re.search(rf"\n{name}(:| =) |import {name} as {name}", inspect.getsource(module)):
                 names[key] = None
             elif getattr(value, "__module__", None) == module.__name__:
                 names[key] = arguments(value)
@@ -94,7 +97,7 @@ def interface():
     return {"names": names, "flags": commands}
 
 
-def main():
+def main(release):
     import train
     from svdvit import load_checkpoint
 
@@ -103,22 +106,29 @@ def main():
 
     write_photos()
     expected = {}
-    for name, extra in RUNS.items():
+    for name, extra in RUNS[release].items():
         train.main(f"{RECIPE} {extra} --out {name}".split())
         expected[name] = logits(name)
 
-    train.main(f"{RECIPE} --out whole".split())
+    train.main(f"{RECIPE} {HALF[release]} --out whole".split())
     expected["half, when finished"] = logits("whole")
-    stop = patch.object(train, "_report", side_effect=[None, KeyboardInterrupt])
-    with stop, contextlib.suppress(SystemExit):
-        train.main(f"{RECIPE} --out half".split())
+    seed = torch.manual_seed
+
+    def stop_before_the_third_epoch(number):
+        if number == 2:
+            raise KeyboardInterrupt
+        return seed(number)
+
+    with patch("torch.manual_seed", stop_before_the_third_epoch), contextlib.suppress(SystemExit):
+        train.main(f"{RECIPE} {HALF[release]} --out half".split())
     expected["half"] = logits("half")
 
-    for name in (*RUNS, "half"):
-        shutil.copytree(name, HERE / name, dirs_exist_ok=True)
-    (HERE / "logits.json").write_text(json.dumps(expected) + "\n")
-    (HERE / "interface.json").write_text(json.dumps(interface()) + "\n")
+    folder = HERE / f"release{release}"
+    for name in (*RUNS[release], "half"):
+        shutil.copytree(name, folder / name, dirs_exist_ok=True)
+    (folder / "logits.json").write_text(json.dumps(expected) + "\n")
+    (folder / "interface.json").write_text(json.dumps(interface()) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv[1]))
