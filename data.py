@@ -6,8 +6,8 @@ each image is and what its class is called. From there one path leads to the mod
     load -> Split -> set_aside (what to learn from) -> Photos (crop, flip, scale) -> Loader
 
 Nothing on that path draws on a shared random state. The order of an epoch is a function of the
-seed and the epoch, and an image's crop is a function of those and its index. That is why a resumed
-run sees the same batches as an unbroken one, with any number of worker processes.
+seed and the epoch, and so is each image's crop. That is why a resumed run sees the same batches
+as an unbroken one, with any number of worker processes.
 
 Read from top to bottom. How data sets lie on disk, and how files decode, is left to support/.
 """
@@ -108,10 +108,11 @@ def hold_out(
     """Indices to keep and to hold out.
 
     A network can memorize its training photos, which is called overfitting. So only photos that it
-    has never seen tell how good it is. Each class gives its share: at least one, and never all.
+    has never seen tell how good it is. The split is stratified: every class gives the same share,
+    and at least one photo, but always keeps one.
 
-    With `hashes` of the photos' contents, each photo draws a lottery number of its own, and the
-    lowest are held out. Adding photos or classes then leaves the other classes' choice as it was.
+    With `hashes` of the photos' contents, each hash seeds a random number, and the lowest are held
+    out. So adding photos or classes changes nothing in the other classes.
     """
     members = defaultdict(list)
     for index, label in enumerate(labels):

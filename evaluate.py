@@ -79,10 +79,10 @@ def score(logits: Tensor, labels: list[int]) -> dict[str, Any]:
 
 
 def _wilson(share: float, count: int) -> list[float]:
-    """Wilson's 95% interval: the true accuracies under which `share` would be no surprise.
+    """Wilson's 95% confidence interval for the true accuracy, when we measured `share`.
 
-    If the true accuracy is a, a test of `count` images scatters around it by √(a (1 - a) / count).
-    The ends are the two a that lie z = 1.96 of those from `share`: the roots of a quadratic.
+    If the true accuracy is a, a test of `count` images has the standard error √(a (1 - a) / count).
+    The ends are the two a that lie z = 1.96 standard errors from `share`: a quadratic's roots.
     Unlike share ± 2 standard errors, this stays sensible near 0 or 100% and with few images.
     """
     z2 = 1.959964**2

@@ -86,8 +86,8 @@ def rsvd(
         scale = _largest_entry(x.detach())  # (..., 1, 1)
 
         # Change 3: multiply by X Xᵀ in one go, with one QR where `halko` has two. In training,
-        # every product with X costs a gradient of X's size. With few rows, it is faster to form
-        # the "Gram matrix" X Xᵀ once, which costs a single such gradient.
+        # the backward pass of each product with X computes a T × C gradient. With few rows, it is
+        # faster to form the "Gram matrix" X Xᵀ once, which needs only one.
         use_gram = x.requires_grad and x.shape[-2] <= 256
         gram = _Gram.apply(x, scale) if use_gram else None  # (..., T, T)
 
@@ -172,7 +172,7 @@ class _Eigen(torch.autograd.Function):
 def _fix_signs(u: Tensor, rule: str) -> Tensor:
     """Change 6. Eq. 8: (-uᵢ, -vᵢ) is as valid as (uᵢ, vᵢ), so a solver returns either. Pick one.
 
-    PAPER-SILENT: the paper takes the solver's signs, and suggests a rule as future work (§4.4).
+    PAPER-SILENT: which rule. The paper uses none (§4.4), and by default we depart from it.
     Without one, a network sees the same feature as v in one image and as -v in the next.
     """
     if rule == "solver":

@@ -9,8 +9,8 @@ class from [CLS] alone, so training teaches [CLS] to gather whatever describes t
 SVD-ViT (Murata and Hotta, arXiv 2602.02765) stops between two blocks and looks at the tokens as
 one matrix X, a row per token. A left singular vector of X has one number per token, so it can be
 drawn over the image. The leading ones are the patterns that account for most of X, and the paper's
-hope is that they pick out the object. SPC sums the tokens under each of n patterns, and the n sums,
-called [SPC] tokens, take the place of [CLS]. Reducing many tokens to a few is called pooling.
+hope is that they pick out the object. SPC, "spatial principal components", sums the tokens under
+each of n patterns, and these n [SPC] tokens replace [CLS]. Reducing many tokens to few is pooling.
 
   1. The ViT's block.
   2. The whole model.
@@ -93,7 +93,7 @@ class Block(nn.Module):
     of 1, then a learned gain and bias) and add their result to the original. That sum, a residual
     connection, gives gradients a direct path through a deep model. It also means that the tokens
     themselves are never normalized, and in some pretrained ViTs a few grow to many times the usual
-    length. Those are the "artifacts" that take the first singular vector of deep layers (§3.1).
+    length. These "artifacts" dominate the first singular vector in deep layers (§3.1).
     """
 
     def __init__(self, dim: int, heads: int, hidden: int, eps: float) -> None:
@@ -131,7 +131,7 @@ class Config:
 
     # The options of parts 3 and 4, which explain them.
     rank: int = 8  # n, the number of singular vectors
-    # PAPER-SILENT: with no spare columns or no iterations, the last vectors are partly wrong.
+    # PAPER-SILENT: 8 spare columns and 2 iterations. With none, the last vectors are inaccurate.
     sketch_size: int = 16  # k, the columns of the sketch
     iterations: int = 2  # power iterations of the randomized SVD
     signs: str = "sum"  # how each singular vector's sign is chosen; the paper uses solver
@@ -195,7 +195,9 @@ class SVDViT(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """Images -> the tokens of layer 0."""
-        _check_images(images, self.config.image_size)
+        size = self.config.image_size
+        if images.shape[1:] != (3, size, size):
+            raise ValueError(f"expected (batch, 3, {size}, {size}), got {tuple(images.shape)}.")
         grid = self.patch_embed(images)  # (batch, C, √N, √N)
         patches = grid.flatten(2).mT + self.pos_embed[:, 1:]  # (batch, N, C)
         cls = (self.cls_token + self.pos_embed[:, :1]).expand(images.shape[0], -1, -1)
@@ -235,10 +237,22 @@ class SVDViT(nn.Module):
         _require(0 <= layer <= self.config.depth, f"layer must be 0 to {self.config.depth}")
         return next(islice(self.inspect_all(images), layer, None))
 
+    @torch.no_grad()
     def inspect_all(self, images: Tensor) -> Iterator["Inspection"]:
         """`inspect` for layers 0, 1, ..., depth, in one pass. Every variant gets the same plain
         SVD here, so that models can be compared; `spc.pooling` gives SPC's own weights."""
-        return _inspect(self, images)
+        c = self.config
+        x, attention = self.embed(images), None
+        for layer in range(c.depth + 1):
+            rank = min(c.rank, *x.shape[1:])
+            u, s, _ = rsvd(x, rank, sketch=_fixed_noise(x.shape[1], 3 * rank), iterations=4)
+            yield Inspection(x, u, s, attention)
+            if layer < c.depth:
+                if self.spc is not None and layer == c.layer:
+                    x = self.spc(x)
+                block = self.blocks[layer]
+                attention = block.attn.map(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
+                x = block(x)
 
     def load_backbone(self, state: dict[str, Tensor]) -> None:
         """Load a plain ViT's weights, in timm's names. The head and the pooling don't change."""
@@ -283,7 +297,7 @@ class SPC(nn.Module):
         return torch.cat([summaries, patches], dim=1)  # (batch, n + N, C)
 
     def pooling(self, x: Tensor) -> Tensor:
-        """How much each token counts in each summary: (batch, n, 1 + N). Plainly, this is Uᵀ."""
+        """How much each token counts in each summary: (batch, n, 1 + N). Eq. 2 has Uᵀ here."""
         weights = self.singular_vectors(x).mT
         if self.ssva is not None:
             weights = self.ssva(x, weights)
@@ -403,7 +417,7 @@ class Subspace(nn.Module):
         if c.stop_gradient:
             x = x.detach()
         _, s, v = rsvd(x, self.rank, sketch=self.sketch, iterations=c.iterations)
-        # σᵖ soon overflows. Only the weights' ratios matter, so we limit their common factor σ₁ᵖ.
+        # σᵖ soon overflows, so we clamp the weights' common factor σ₁ᵖ. `forward` divides it out.
         s, p = s.clamp_min(1e-6), c.subspace_power
         largest = s.detach().amax(dim=1, keepdim=True)
         weights = (s / largest) ** p * (largest**p).clamp(1e-9, 1e17)
@@ -548,22 +562,6 @@ class Inspection(NamedTuple):
     attention: Tensor | None  # (batch, T), where [CLS] or [SPC] looked in that block, if any
 
 
-@torch.no_grad()
-def _inspect(model: SVDViT, images: Tensor) -> Iterator[Inspection]:
-    c = model.config
-    x, attention = model.embed(images), None
-    for layer in range(c.depth + 1):
-        rank = min(c.rank, *x.shape[1:])
-        u, s, _ = rsvd(x, rank, sketch=_fixed_noise(x.shape[1], 3 * rank), iterations=4)
-        yield Inspection(x, u, s, attention)
-        if layer < c.depth:
-            if model.spc is not None and layer == c.layer:
-                x = model.spc(x)
-            block = model.blocks[layer]
-            attention = block.attn.map(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
-            x = block(x)
-
-
 def _load_backbone(model: SVDViT, state: dict[str, Tensor]) -> None:
     own = model.state_dict()
     new = {name: own[name] for name in own if name.startswith(("head.", "spc.", "readout."))}
@@ -616,11 +614,6 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
 def _require(condition: bool, problem: str) -> None:
     if not condition:
         raise ValueError(problem + ".")
-
-
-def _check_images(images: Tensor, size: int) -> None:
-    if images.shape[1:] != (3, size, size):
-        raise ValueError(f"expected images (batch, 3, {size}, {size}), got {tuple(images.shape)}.")
 
 
 def _check_config(c: Config) -> None:

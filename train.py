@@ -2,6 +2,9 @@
 
     python train.py --dataset cub --variant spc --layer 11
 
+The other settings default to the paper's recipe: ImageNet-21k weights, nothing frozen, random
+crops, Adam, 50 epochs, and scoring on the data set's own test split. settings.py lists them all.
+
 This is ordinary fine-tuning (§4.1). We start from pretrained weights and repeat one step: show the
 model a batch of photos, measure how wrong it is (the loss), work out how each weight would change
 that (the gradient), and move every weight a little the better way. An epoch shows each photo once.
@@ -188,7 +191,7 @@ def _optimizer(model: SVDViT, s: Settings) -> torch.optim.Optimizer:
             part.requires_grad_(False)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     body = [p for name, p in learning.items() if not name.startswith("head.")]
-    # The head starts from nothing, so it can be given a higher rate than the pretrained body.
+    # The head starts from nothing, so it can be given a higher rate than all the rest.
     groups = [
         {"params": body, "peak": s.lr},
         {"params": list(model.head.parameters()), "peak": s.head_lr or s.lr},
@@ -263,18 +266,18 @@ class _Learner:
 
         Label smoothing asks for less than certainty, which keeps a wide head from overfitting.
 
-        With classes of uneven size, a model learns to bet on the common ones. Logit adjustment
-        (Menon et al., ICLR 2021) adds τ · log(class size) to the logits, in training alone. That
-        places the bet for the model, whose own logits then need not favour any class. Smoothing
-        must spread in the same proportions, or it would push every answer toward the rare classes.
-        With even classes, or τ = 0, the offsets are zero and this is the usual loss.
+        With class imbalance, a model learns to favour the common classes. Logit adjustment (Menon
+        et al., ICLR 2021) adds τ · log(class size) to the logits, in training alone, where τ is
+        `logit_adjustment`. These offsets supply the class prior, so the model need not learn it.
+        Smoothing must spread in the same proportions, or it would push every answer toward the rare
+        classes. With even classes, or τ = 0, the offsets are zero and this is the usual loss.
         """
         smoothing, truth = self.s.label_smoothing, F.one_hot(labels, len(self.offsets))
         targets = (1 - smoothing) * truth + smoothing * self.offsets.softmax(0)
         return F.cross_entropy(logits + self.offsets, targets, reduction="sum")
 
     def _is_finite(self, loss: Tensor) -> bool:
-        """One NaN would spread to every weight, so its batch is skipped. Many stop the run."""
+        """One NaN would spread to every weight, so its batch is skipped, up to 20 in a row."""
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         finite = bool((loss + torch.nn.utils.get_total_norm(gradients)).isfinite())
         self.skips = 0 if finite else self.skips + 1

@@ -3,12 +3,13 @@
     python -m experiments.decoding ckpt.pt
 
 Some of the run's test photos are enlarged to 12 megapixels, and classified twice in float32: as
-evaluate.py reads them, and from all of their pixels.
+evaluate.py reads them, and from all of their pixels. We take the largest change in a probability.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
+from statistics import median_low
 
 import torch
 
@@ -19,10 +20,16 @@ from support.console import plain_errors, progress
 from svdvit import load_checkpoint, preprocess
 
 
+@plain_errors()
 @torch.no_grad()
-def _shifts(checkpoint: str, count: int) -> torch.Tensor:
-    """For each photo, the largest change in any class's probability."""
-    model, saved = load_checkpoint(checkpoint)
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Measure what reduced JPEG decoding changes.")
+    parser.add_argument("checkpoint", help="a ckpt.pt that train.py wrote")
+    parser.add_argument("--count", type=int, default=40, help="how many photos (default: 40)")
+    args = parser.parse_args(argv)
+    if (count := args.count) < 1:
+        raise ValueError("--count must be above 0.")
+    model, saved = load_checkpoint(args.checkpoint)
     size, crop = model.config.image_size, saved["settings"]["crop"]
     split, shifts = photos_to_score(saved, "test"), []
     with tempfile.TemporaryDirectory() as scratch:
@@ -35,21 +42,9 @@ def _shifts(checkpoint: str, count: int) -> torch.Tensor:
             large.save(path, quality=90)
             both = [reduced[0, None][0], preprocess(data.read_image(path), size, crop)]
             shifts.append(model(torch.stack(both)).softmax(1).diff(dim=0).abs().max())
-    return torch.stack(shifts)
-
-
-@plain_errors()
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Measure what reduced JPEG decoding changes.")
-    parser.add_argument("checkpoint", help="a ckpt.pt that train.py wrote")
-    parser.add_argument("--count", type=int, default=40, help="how many photos (default: 40)")
-    args = parser.parse_args(argv)
-    if args.count < 1:
-        raise ValueError("--count must be above 0.")
-    shifts = _shifts(args.checkpoint, args.count)
     print(
-        f"On {len(shifts)} photos, a probability moves by {shifts.median():.4f} for the median "
-        f"photo, and by at most {shifts.max():.4f}."
+        f"On {len(shifts)} photos, a probability moves by {median_low(shifts):.4f} for the median "
+        f"photo, and by at most {max(shifts):.4f}."
     )
 
 

@@ -104,12 +104,10 @@ def _mask_figures(scores: Tensor, view: _View) -> _Figures:
 def _accuracy_figures(
     model: SVDViT, view: _View, labels: Tensor, logits: Tensor, precision: str
 ) -> _Figures:
-    swapped = partial(_swapped, model, view, labels, precision=precision)
-    versions = {
-        "accuracy": logits,
-        "accuracy on its own class's background": swapped(same_class=True),
-        "accuracy on another class's background": swapped(same_class=False),
-    }
+    versions = {"accuracy": logits}
+    for whose, same_class in ("its own", True), ("another", False):
+        name = f"accuracy on {whose} class's background"
+        versions[name] = _swapped(model, view, labels, same_class, precision)
     chance = torch.full(labels.shape, 1 / model.config.num_classes)
     return {
         (None, name): {"value": (values.argmax(1) == labels).float(), "chance": chance}

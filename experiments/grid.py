@@ -70,9 +70,8 @@ def expand(path: str, seeds: list[str] | None, overrides: dict[str, Any]) -> lis
         cells = list(itertools.product(*axes))
         if figures and len(figures) != len(cells):
             raise ValueError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
-        for (cell, figure), seed in itertools.product(
-            itertools.zip_longest(cells, figures), seeds or listed
-        ):
+        with_figures = itertools.zip_longest(cells, figures)
+        for (cell, figure), seed in itertools.product(with_figures, seeds or listed):
             texts = {**recipe, **dict(zip(entry, cell, strict=True)), "seed": seed}
             own = options.convert(Settings, texts, f"{path}: ")
             values = weight_files.inherited(own | overrides) | own | overrides

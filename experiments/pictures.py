@@ -46,14 +46,18 @@ def show(name: str, panels: dict[str, Tensor]) -> None:
     save(figure, name)
 
 
-def plot(name: str, curves: dict[str, Tensor], across: str, up: str, first: int = 1) -> None:
-    """Curves on a logarithmic scale."""
+def plot(
+    name: str, curves: dict[str, Tensor], across: str, up: str, first: int = 1, at: Any = None
+) -> None:
+    """Curves on a logarithmic scale: the upright one, or the level one if `at` gives its values."""
     figure = Figure(figsize=(8, 3.2), layout="constrained")
     axis = figure.add_subplot()
     for label, values in curves.items():
-        axis.semilogy(first + torch.arange(len(values)), values.detach(), ".-", label=label)
+        places = first + torch.arange(len(values)) if at is None else at
+        axis.plot(places, values.detach(), ".-", label=label)
+    axis.locator_params(axis="x", integer=True)
+    axis.set(**{"yscale" if at is None else "xscale": "log"})
     axis.set_xlabel(across, fontsize=12)
     axis.set_ylabel(up, fontsize=12)
-    axis.locator_params(axis="x", integer=True)
     axis.legend(fontsize=12)
     save(figure, name)

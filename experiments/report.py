@@ -128,23 +128,22 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
                 versus[name] = (mean, half, len(pairs))
                 decided[frozenset([id(cell), id(other)])] = abs(mean) > half
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
-        rows.append(
-            {
-                "dataset": cell.settings["dataset"],
-                "split": first.get("split"),
-                "images": len(first.get("correct", "")) or None,
-                "model": cell.label,
-                "layer": cell.settings.get("layer"),
-                "finished": len(scores),
-                "planned": len(cell.runs),
-                "failed": sum("failure" in run for run in cell.runs),
-                "top1": float(np.mean(scores)) if scores else None,
-                "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
-                "paper": cell.runs[0]["paper"],
-                "versus": versus,
-                "pairs": decided,
-            }
-        )
+        row = {
+            "dataset": cell.settings["dataset"],
+            "split": first.get("split"),
+            "images": len(first.get("correct", "")) or None,
+            "model": cell.label,
+            "layer": cell.settings.get("layer"),
+            "finished": len(scores),
+            "planned": len(cell.runs),
+            "failed": sum("failure" in run for run in cell.runs),
+            "top1": float(np.mean(scores)) if scores else None,
+            "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
+            "paper": cell.runs[0]["paper"],
+            "versus": versus,
+            "pairs": decided,
+        }
+        rows.append(row)
     return rows
 
 

@@ -15,7 +15,7 @@ from support import shapes
 from support.console import note
 from support.download import download
 from support.files import rename
-from support.layouts import Rows, class_folders, classes_of, read_folder, row
+from support.layouts import Rows, class_folders, read_folder, row
 
 OFFICIAL = {  # classes, training images, test images
     "cub": (200, 5994, 5794),
@@ -58,7 +58,7 @@ def read(dataset: str, data_dir: str | Path) -> Found:
             names = ", ".join(NAMES)
             raise FileNotFoundError(f"the dataset {root} is neither a folder nor one of {names}.")
         train, test = read_folder(root)
-        return classes_of(train), train, test
+        return sorted({label for _, _, label in train}), train, test
 
     readers = dict(zip(OFFICIAL, (cub, aircraft, cars, food101, cifar100), strict=True))
     try:
@@ -167,7 +167,7 @@ def cars(root: Path) -> Found:
     for folder in (root / "car_data" / "car_data", root / "car_data"):
         if (folder / "train").is_dir() and (folder / "test").is_dir():
             train, test = (class_folders(folder / part, folder) for part in ("train", "test"))
-            return classes_of(train), train, test
+            return sorted({label for _, _, label in train}), train, test
 
     folder = root / "stanford_cars"
     labels = {"train": "devkit/cars_train_annos.mat", "test": "cars_test_annos_withlabels.mat"}

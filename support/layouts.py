@@ -57,10 +57,6 @@ def row(path: Path, root: Path, label: str) -> tuple[str, Path, str]:
     return text(path.relative_to(root).as_posix()), path, label
 
 
-def classes_of(rows: Rows) -> list[str]:
-    return sorted({label for _, _, label in rows})
-
-
 def class_folders(folder: Path, root: Path) -> Rows:
     """Each subfolder is a class."""
     rows, loose = [], 0

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,7 +166,7 @@ def test_a_verified_archive_outlives_a_failure_to_unpack(server, monkeypatch):
         raise PermissionError("a virus scanner has the folder open")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="scanner.*has been kept"):
-        patch.setattr(Path, "rename", refuse)
+        patch.setattr(named, "rename", refuse)
         data.load("cub")
     served.unlink()
     assert data.load("cub")[0].classes == ["gull", "tern"]

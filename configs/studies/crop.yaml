@@ -1,0 +1,9 @@
+# The central crop against the whole photo, on validation photos of the slices.
+config: configs/quick.yaml
+val_fraction: 0.25
+eval_every: 10
+save_every: 10
+logit_adjustment: 0
+dataset: [cars, cub, food101]
+split_seed: [0, 1, 2]
+crop: [0.875, 0]
