@@ -23,7 +23,7 @@ from data import Loader, Photos
 from support.console import progress, say
 from support.files import atomic
 from support.hardware import autocast
-from support.photo_files import survey
+from support.survey import survey
 from svdvit import SVDViT
 
 _FORMAT = 2  # Raise this when a change to the code changes the tokens.

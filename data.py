@@ -9,11 +9,12 @@ Nothing on that path draws on a shared random state. The order of an epoch is a 
 seed and the epoch, and so is each image's crop. That is why a resumed run sees the same batches
 as an unbroken one, with any number of worker processes.
 
-Read from top to bottom. How data sets lie on disk, and how files decode, is left to support/.
+Read from top to bottom. How each data set is laid out on disk is left to support/.
 """
 
 import math
 import random
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,13 +30,12 @@ from torchvision.transforms import RandomResizedCrop
 
 from support import datasets
 from support.layouts import list_images as list_images
-from support.photo_files import MAX_PIXELS as MAX_PIXELS
-from support.photo_files import read_image as read_image
 from support.shapes import draw_shape
+from svdvit import as_seen, preprocess
 from svdvit import center_crop as center_crop
-from svdvit import preprocess
 from svdvit import to_tensor as to_tensor
 
+MAX_PIXELS = 80_000_000
 _SMALL = 448  # A photo with sides of this many pixels is quick to decode, and we reduce none below.
 
 
@@ -53,7 +53,7 @@ class Split:
         return len(self.sources)
 
     def picture(self, index: int, at_least: float | None = None) -> Image.Image:
-        """One image. A JPEG decodes faster at a reduced size, with sides of `at_least` pixels."""
+        """One image. `at_least` is as in `read_image`."""
         source = self.sources[index]
         if isinstance(source, int):
             return draw_shape(source)[0]
@@ -177,6 +177,32 @@ class Task:
     @property
     def scored(self) -> Split:
         return self.test or self.train.subset(self.held)
+
+
+def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
+    """The upright, 8-bit RGB picture that a viewer shows.
+
+    A JPEG stores blocks of 8 × 8 pixels as waves, so leaving out the fine ones decodes it at a
+    half, a quarter or an eighth of its size, for far less work. Given `at_least`, we take the
+    smallest of those whose sides keep that many pixels.
+    """
+    with open(path, "rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow warns of large photos, and of odd tags in them.
+        is_heic = file.peek(12)[4:].startswith((b"ftyphe", b"ftypmif1", b"ftypmsf1"))
+        try:
+            image = Image.open(file)  # This reads the header alone.
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if at_least:
+                image.draft(None, (math.ceil(at_least), math.ceil(at_least)))
+            return as_seen(image)
+        except Image.DecompressionBombError:
+            problem = f"has more than {MAX_PIXELS:,} pixels. Shrink or remove it"
+        except Exception:  # What a broken file raises depends on its format, and where it broke.
+            problem = "is empty, cut short or in a format that can't be read. Replace or remove it"
+    if is_heic:
+        problem = "is a HEIC photo, which can't be read. Convert it to JPEG"
+    raise ValueError(f"{path} {problem}.")
 
 
 class Photos(Dataset):

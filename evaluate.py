@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 import data
-from support import answers, hardware, photo_files, scored_images
+from support import answers, hardware, layouts, survey
 from support.console import plain_errors, progress
 from support.files import user_path
 from svdvit import load_checkpoint
@@ -101,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
     model.to(device)
 
     if args.images:  # New photos have no labels, so each gets a stand-in.
-        names = photo_files.find(args.images)
+        names = layouts.find_photos(args.images)
         split = data.Split([Path(name) for name in names], [0] * len(names), [], names)
     else:
         split = photos_to_score(saved, args.split, args.dataset, args.data_dir)
@@ -128,14 +128,14 @@ def photos_to_score(
     that its run held out, which the checkpoint names, or all that are new in another folder."""
     name = dataset or saved["settings"]["dataset"]
     train_split, test_split = data.load(name, data_dir or saved["settings"]["data_dir"])
-    saved = scored_images.with_hashes(saved)
+    saved = survey.with_hashes(saved)
     if part == "test" and test_split is not None:
-        split, why = test_split, scored_images.own_test_split(name, test_split)
+        split, why = test_split, survey.own_test_split(name, test_split)
     else:
-        indices, why = scored_images.unseen(saved, part, train_split, name, dataset is not None)
+        indices, why = survey.unseen(saved, part, train_split, name, dataset is not None)
         split = train_split.subset(indices)
     split = split.relabel(saved["classes"])  # The head's outputs are in the checkpoint's order.
-    scored_images.announce(saved, split, name, why)
+    survey.announce(saved, split, name, why)
     return split
 
 

@@ -106,7 +106,10 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        x = x[:, :keep] + self.attn(self.norm1(x), keep)
+        if keep is None:
+            x = x + self.attn(self.norm1(x))
+        else:  # For the last block: the same, for the first `keep` tokens alone.
+            x = x[:, :keep] + self.attn(self.norm1(x), keep=keep)
         return x + self.mlp(self.norm2(x))
 
 
@@ -441,7 +444,8 @@ class Whitened(Subspace):
 
     def describe(self, x: Tensor) -> Tensor:
         x = x.detach() if self.config.stop_gradient else x
-        x = x.to(torch.promote_types(x.dtype, torch.float32))  # There is no solver for 16 bits.
+        x = x.cpu() if x.device.type == "mps" else x  # Apple's GPU may lack the solver,
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # and there is none for 16 bits.
         gram = x @ x.mT  # (batch, N, N)
         lam = gram.diagonal(dim1=1, dim2=2).mean(dim=1).clamp_min(1e-12)[:, None, None]
         # Cholesky's method is the quick way to solve with a symmetric, positive definite matrix.

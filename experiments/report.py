@@ -191,6 +191,9 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
     ]
     if any(seeds == 1 for row in rows for *_, seeds in row["versus"].values()):
         notes.append("† One seed: the interval counts the images alone, and is too narrow.")
+    scored = {(c.settings["dataset"], run["images"]) for c in cells for run in c.done.values()}
+    if len(scored) > len(dict(scored)):
+        notes.append("Some runs on one data set were scored on other images, and are not paired.")
     if with_paper:
         notes.append("The paper's figures are for its own recipe, on the full data sets.")
     notes += [

@@ -27,7 +27,7 @@ from experiments import report
 from experiments.grid import Run, expand
 from support import console, options, run_folder
 from support.files import user_path
-from support.photo_files import differences, survey
+from support.survey import differences, survey
 
 
 def _share() -> tuple[int, int]:

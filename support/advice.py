@@ -9,8 +9,7 @@ import torch
 
 from support import datasets, layouts, run_folder, weight_files
 from support.console import note, say, some
-from support.photo_files import survey
-from support.scored_images import note_two_labels
+from support.survey import note_two_labels, survey
 from svdvit import READOUTS, Config
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ def check_settings(s: "Settings", device: torch.device, precision: str) -> None:
     rate = s.head_lr or s.lr
     if s.variant in READOUTS and rate < 4e-3:
         note(f"the head of {s.variant} learns slowly at this rate. Try --head-lr 2e-2.")
-    if s.variant not in READOUTS and s.weights == "dinov2-small" and rate > 4e-3:
+    if s.variant not in READOUTS and s.patch_size == 14 and rate > 4e-3:  # DINOv2, from any file
         note(f"that rate is too high for {s.variant}. Try --head-lr 8e-4 --label-smoothing 0.")
     if device.type == "cpu" and s.weights != "none" and not s.freeze:
         note(
@@ -82,8 +81,8 @@ def check_photos(s: "Settings", train: "Split", test: "Split | None") -> dict[st
     own = {train.labels[i] for i, name in enumerate(train.names) if hashes[name] not in twice}
     if new_folder and (copies := [train.classes[i] for i, _ in sizes if i not in own]):
         raise ValueError(
-            f"every photo of the class {copies[0]} is also in another class. If it is a second "
-            f"copy of the photos, move it out of {s.dataset}."
+            f"every photo of the class {copies[0]} is also in another class, as noted above. "
+            f"Move whichever is the copy out of {s.dataset}."
         )
     (large, most), (small, fewest) = sizes[0], sizes[-1]
     if most >= 3 * fewest:

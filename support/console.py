@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 # Each device has its own words for it, and only CUDA has an exception of its own.
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
-NO_SHARED_MEMORY = ("shared memory", "</torch_")
+NO_SHARED_MEMORY = ("out of shared memory", "allocate shared memory", "</torch_")
 
 
 def say(message: str) -> None:
@@ -61,7 +61,7 @@ def plain_errors() -> Iterator[None]:
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
-        if any(words in str(error) for words in NO_SHARED_MEMORY):
+        if any(words in f"{error} {error.__cause__}" for words in NO_SHARED_MEMORY):
             sys.exit(
                 "error: the loader's workers ran out of shared memory. In Docker, raise it with "
                 "--shm-size 8g. Or give --workers 0."

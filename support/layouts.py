@@ -1,5 +1,6 @@
 """A user's folder -> its photos, their classes and its splits. docs/data.md has the rules."""
 
+import glob
 import os
 import re
 import unicodedata
@@ -44,6 +45,22 @@ def walk(folder: Path, above: dict[str, Path] | None = None) -> Iterator[Path]:
 def list_images(folder: Path) -> list[Path]:
     """The image files in and below a folder, in order."""
     return list(walk(folder))
+
+
+def find_photos(arguments: list[str]) -> list[str]:
+    """Each file that is named or matches a pattern, and every photo in and below each folder."""
+    names: list[str] = []
+    for argument in map(os.path.expanduser, arguments):
+        pattern = argument.replace("[", "[[]")  # Only * and ? are special.
+        if not (paths := [argument] if os.path.exists(argument) else sorted(glob.glob(pattern))):
+            raise FileNotFoundError(f"there is no photo or folder {argument}.")
+        for path in paths:
+            if not (found := list_images(Path(path)) if os.path.isdir(path) else [path]):
+                note(f"{path} holds no photos.")
+            names += map(str, found)
+    if not names:
+        raise ValueError("there are no photos to classify.")
+    return names
 
 
 def subfolders(folder: Path) -> list[Path]:

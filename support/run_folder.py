@@ -15,9 +15,8 @@ import torch
 import yaml
 from tqdm import tqdm
 
-from support import answers, console, datasets, scored_images, weight_files
+from support import answers, console, datasets, survey, weight_files
 from support.files import atomic, locked, user_path
-from support.photo_files import differences, hash_of
 from support.weight_configs import BASE
 from svdvit import CHECKPOINT_VERSION, POOLINGS, SVDViT, load_checkpoint
 
@@ -80,7 +79,7 @@ def origin(weights: str) -> dict[str, str | None]:
     is_file = weights not in NOT_PATHS["weights"] and user_path(weights).is_file()
     return {
         "code": hashlib.sha256(code.encode()).hexdigest()[:32],
-        "weights": hash_of(user_path(weights)) if is_file else None,
+        "weights": survey.hash_of(user_path(weights)) if is_file else None,
     }
 
 
@@ -133,7 +132,7 @@ class Run:
             s = replace(s, **{name: getattr(model.config, name) for name in unset})
         learned = self.saved.get("learned", [])
         if not self.saved and (earlier := weight_files.earlier_run(s.weights)):
-            learned = scored_images.with_hashes(earlier)["learned"]
+            learned = survey.with_hashes(earlier)["learned"]
         listings = [(split.names, split.labels, split.classes) for split in (train, scored)]
         self.facts: dict[str, Any] = {  # all of a checkpoint that training doesn't change
             "format": "svdvit",
@@ -143,7 +142,7 @@ class Run:
             "precision": precision,
             "settings": record(vars(s)),
             "origin": self.saved.get("origin", {}) if self.saved else origin(s.weights),
-            "fingerprint": scored_images.fingerprint(*listings),
+            "fingerprint": survey.fingerprint(*listings),
             "held_out": task.held_out,
             "hashes": task.hashes,
             "learned": sorted({*learned, *(task.hashes[train.names[i]] for i in task.learn)}),
@@ -153,12 +152,12 @@ class Run:
 
         why = "held out of each class, since the folder has no labelled test split"
         if task.test:
-            why = scored_images.own_test_split(s.dataset, scored)
+            why = survey.own_test_split(s.dataset, scored)
         elif s.val_fraction:
             why = "held out of each class by --val-fraction, in place of any test images"
         console.say(f"{s.dataset}: {len(train.classes):,} classes ({console.some(train.classes)})")
         console.say(f"Training on {len(task.learn):,} images, and scoring {len(scored):,}: {why}")
-        scored_images.note_leaks(scored, task.hashes, self.facts["learned"])
+        survey.note_leaks(scored, task.hashes, self.facts["learned"])
 
         for draft in self.out.glob("ckpt.pt*.part"):  # A killed run may have left one.
             draft.unlink()
@@ -176,11 +175,12 @@ class Run:
             old = self.facts["origin"].get("weights") or origin(before["weights"])["weights"]
             new = origin(now["weights"])["weights"]
             if not (old and new):  # There is nothing to compare, so the record keeps its file.
+                console.note(f"this run began from {before['weights']}, and goes on as it was.")
                 now["weights"] = before["weights"]
             elif old != new:
                 moved.remove("weights")
         refuse_changes(self.out, {n: before[n] for n in before.keys() - moved}, now)
-        changed = differences(saved["hashes"] or self.facts["hashes"], self.facts["hashes"])
+        changed = survey.differences(saved["hashes"] or self.facts["hashes"], self.facts["hashes"])
         if changed or saved["fingerprint"] != self.facts["fingerprint"]:
             raise ValueError(
                 f"the images are not those that {self.out} began with "

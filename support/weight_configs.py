@@ -1,6 +1,7 @@
 """The shape and the range of pixels that some weights need, by their config files and tensors."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,9 +55,10 @@ def read_configs(folder: Path) -> Weights:
             shape["heads"] = heads
     for key, value in (config | timm).items():  # These change the model, but none of its names.
         swapped = key in ("hidden_act", "act_layer", "norm_layer", "mlp_layer", "block_fn")
-        sides = np.ravel(value)[-2:] if key in ("image_size", "img_size", "input_size") else ()
-        odd = swapped and value not in (None, "gelu", "layernorm") or len(set(sides)) > 1
-        if odd or (key == "architecture" and "gelu" in architecture):
+        swapped = swapped and value not in (None, "gelu", "layernorm")
+        sides = set(re.findall(r"\d+", str(value))[-2:])
+        oblong = key in ("image_size", "img_size", "input_size") and len(sides) > 1
+        if swapped or oblong or (key == "architecture" and "gelu" in architecture):
             raise ValueError(
                 f"{folder / 'config.json'} has {key} {value}, and only a plain ViT with GELU and "
                 "square images fits. Use other weights."

@@ -138,7 +138,8 @@ def earlier_run(source: str) -> dict[str, Any]:
     """The checkpoint that `--weights` names, or nothing if it names anything else."""
     if source in ("none", *NAMED) or not Path(source).expanduser().is_file():
         return {}
-    return read(source).run or {}
+    is_run = read_file(locate(source)).get("format") == "svdvit"
+    return load_checkpoint(source)[1] if is_run else {}
 
 
 def inherited(values: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,6 @@ import data
 import evaluate
 import train
 from settings import Settings
-from support import photo_files
 
 load_task = train._list_photos
 
@@ -66,14 +65,14 @@ def test_every_broken_photo_is_named_before_any_work(capsys):
 def test_a_photo_is_decoded_for_checking_only_once(photos, monkeypatch):
     load_task(Settings(dataset=str(photos)))
     data.draw_shape(999)[0].save(photos / "gull" / "0.png")
-    monkeypatch.setattr(photo_files, "read_image", read := Mock())
-    load_task(Settings(dataset=str(photos)))
-    assert [call.args for call in read.call_args_list] == [(photos / "gull" / "0.png",)]
+    monkeypatch.setattr(data, "read_image", read := Mock())
+    load_task(Settings(dataset=str(photos), crop=0))
+    assert [call.args for call in read.call_args_list] == [(photos / "gull" / "0.png", 1)]
 
 
 def test_a_named_data_set_is_not_decoded(monkeypatch):
     birds("data/car_data/train", "data/car_data/test")
-    monkeypatch.setattr(photo_files, "read_image", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(data, "read_image", Mock(side_effect=AssertionError))
     assert len(set(load_task(Settings(dataset="cars")).hashes.values())) == 40
 
 
@@ -84,7 +83,7 @@ def test_other_photos_under_the_old_names_are_no_way_to_resume(checkpoint, photo
 
 
 def test_resuming_checks_hashes_and_decodes_nothing(checkpoint, photos, monkeypatch):
-    monkeypatch.setattr(photo_files, "read_image", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(data, "read_image", Mock(side_effect=AssertionError))
     s = Settings(dataset=str(photos), out=str(checkpoint.parent), resume=True, cache=False)
     assert len(load_task(s).hashes) == 21
 

@@ -85,6 +85,12 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
         data.read_image("big.ppm")
 
 
+def test_a_program_can_change_that_limit(monkeypatch):
+    monkeypatch.setattr(data, "MAX_PIXELS", 10)
+    with pytest.raises(ValueError, match="more than 10 pixels"):
+        saved(Image.new("RGB", (4, 4)), "a.png")
+
+
 def test_the_test_crop_matches_torchvision():
     image = data.draw_shape(0)[0].resize((340, 256))
     recipe = transforms.Compose(

@@ -263,7 +263,7 @@ def test_paths_that_no_shell_has_expanded(checkpoint, tmp_path, monkeypatch, cap
         monkeypatch.setenv(name, str(tmp_path))
     noise_photos("odd[1]", count=2)
     assert as_json(capsys, "~/run/ckpt.pt") == as_json(capsys, "run")
-    evaluate.main(["~/run", "~/photos/*/0.png", "odd[1]", "--csv=~/a.csv"])
+    evaluate.main(["~/run", "~/photos/*/0.png", "odd[1]/*.jpg", "--csv=~/a.csv"])
     assert len(read_csv("a.csv")) == 5 and not Path("~").exists()
 
 

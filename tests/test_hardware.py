@@ -71,7 +71,9 @@ def test_a_card_that_fails_gives_its_own_reason(monkeypatch, cause):
 )
 def test_too_little_shared_memory_names_both_ways_out(checkpoint, photos, monkeypatch, text):
     evaluate.main([str(checkpoint), "--workers", "0"])
-    monkeypatch.setattr(data.Loader, "epoch", Mock(side_effect=RuntimeError(text)))
+    error = RuntimeError("DataLoader worker (pid(s) 7) exited unexpectedly")
+    error.__cause__ = RuntimeError(text)
+    monkeypatch.setattr(data.Loader, "epoch", Mock(side_effect=error))
     for message in fails(train.main, *flags(photos, "new")), fails(evaluate.main, checkpoint):
         assert "--shm-size" in message and "--workers 0" in message
 

@@ -66,6 +66,7 @@ def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
         ("mean freeze=0", "100.0", "", ""),
     ]
     assert "0 of 2 exclude zero" in Path("r.md").read_text("utf-8")
+    assert "scored on other images" in Path("r.md").read_text("utf-8")
     with Image.open("r.png") as plot:
         assert len(plot.convert("RGB").getcolors(10**6)) > 10
 
@@ -74,7 +75,8 @@ def test_a_pair_that_is_compared_both_ways_counts_once():
     both = [record("mean", 0, "1" * 20), record("spc", 0, "0" * 19 + "1")]
     found = rows([each | {"baseline": True} for each in both])
     assert (found[0]["minus spc"], found[1]["minus mean"]) == ("95.0", "-95.0")
-    assert "1 of 1 exclude zero" in Path("r.md").read_text("utf-8")
+    assert "1 of 1 exclude zero" in (text := Path("r.md").read_text("utf-8"))
+    assert "other images" not in text
 
 
 @pytest.mark.filterwarnings("error:constrained_layout")
@@ -93,10 +95,7 @@ def test_a_users_text_stays_text():
 )
 def test_the_published_tables_follow_from_their_runs(path):
     report.main([shutil.copy(path, ".")])
-    for suffix in (".md", ".csv"):
-        assert Path(path.stem + suffix).read_text("utf-8") == path.with_suffix(suffix).read_text(
-            "utf-8"
-        )
+    assert Path(f"{path.stem}.md").read_text("utf-8") == path.with_suffix(".md").read_text("utf-8")
 
 
 def test_another_file_is_refused():

@@ -160,6 +160,7 @@ def test_a_converted_copy_is_not_folded_again(reference):
         ('{"model_args": {"act_layer": "silu"}}', "act_layer silu"),
         ('{"architecture": "vit_base_patch16_clip_quickgelu_224"}', "quickgelu"),
         ('{"image_size": [8, 32]}', "image_size [8, 32]"),
+        ('{"image_size": {"height": 8, "width": 32}}', "image_size {'height'"),
         ('{"model_args": {"img_size": [8, 32]}}', "img_size [8, 32]"),
         ('{"mean": null, "std": [0.2, 0.2, 0.2]}', "image_mean None"),
         ('{"mean": [0.5, 0.5], "std": 0.5}', "image_mean [0.5, 0.5]"),
@@ -216,6 +217,8 @@ def test_a_run_resumes_without_its_weights_file(reference, photos):
     torch.save(reference.state_dict(), "w.pt")
     arguments = ["--weights", "w.pt", "--heads", "2", "--variant", "cls", "--image-size", "16"]
     arguments += ["--dataset", str(photos), "--epochs", "1", "--resume"]
+    train.main(arguments)
+    Path("config.json").write_text('{"model_args": {"act_layer": "silu"}}')  # A release allowed it.
     train.main(arguments)
     Path("w.pt").unlink()
     assert train.train(parse(arguments))["out"].endswith("run1")

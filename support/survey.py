@@ -1,18 +1,68 @@
-"""Recognizing a run's photos in a folder, and saying which are scored and why."""
+"""Knowing photos by the hash of their contents: which have changed, are copies, or are unseen.
+
+Names can lie, since a photo may be copied, renamed or replaced.
+"""
 
 import hashlib
 import json
 import os
 from collections import defaultdict
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from support import datasets
-from support.console import note, say, some
-from support.photo_files import hash_of, survey
+from support.console import note, progress, say, some
 
 if TYPE_CHECKING:
     from data import Split
+
+
+def hash_of(source: Any) -> str:
+    content = source.read_bytes() if isinstance(source, Path) else np.array(source).tobytes()
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def survey(*splits: "Split", decode: bool = False, memo: Path | None = None) -> dict[str, str]:
+    """Each image's hash, by its name. With `decode`, every file must also be a whole picture.
+    `memo` is a file of the hashes that have been found so before, which need no decoding again."""
+    known = set()
+    with suppress(OSError):  # The memo only saves time, whatever has happened to it.
+        known = set(memo.read_text("latin-1").split() if memo else ())
+    hashes, problems, readable = {}, [], []
+    images = [(split, i) for split in splits for i in range(len(split))]
+    for split, i in progress(images, "checking photos"):
+        try:
+            hashes[split.names[i]] = digest = hash_of(split.sources[i])
+            if decode and digest not in known:
+                split.picture(i, at_least=1)
+                known.add(digest)
+                readable.append(digest)
+        except (ValueError, OSError) as error:
+            problems.append(str(error))
+    if memo and readable:
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            with open(memo, "a") as file:
+                file.write("\n".join(["", *readable]))
+    if len(problems) > 1:
+        say("\n".join(problems))
+        raise ValueError(f"{len(problems):,} photos can't be read. They are listed above.")
+    if problems:
+        raise ValueError(problems[0])
+    return hashes
+
+
+def differences(before: dict[str, str], now: dict[str, str]) -> str:
+    """What has happened to the photos between two surveys; empty if nothing has."""
+    kinds = {
+        "changed": [name for name in before if now.get(name, before[name]) != before[name]],
+        "gone": [name for name in before if name not in now],
+        "new": [name for name in now if name not in before],
+    }
+    return "; ".join(f"{len(v):,} {kind}, such as {v[0]}" for kind, v in kinds.items() if v)
 
 
 def own_test_split(dataset: str, split: "Split") -> str:
