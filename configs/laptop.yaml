@@ -5,5 +5,5 @@ augment: false
 epochs: 5
 warmup_epochs: 1
 batch_size: 32
-lr: 8e-4  # Both rates were chosen on validation images: configs/studies/rates.yaml
+lr: 8e-4  # The best of four pairs of rates on validation photos, for cls, mean and spc alike
 head_lr: 2e-2

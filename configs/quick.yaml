@@ -6,6 +6,7 @@ freeze: 12
 layer: 12  # only for --variant mean
 stop_gradient: true  # No block learns, so the readout needs no backward pass.
 augment: false
+crop: 0
 epochs: 10
 warmup_epochs: 1
 eval_every: 5
@@ -13,4 +14,4 @@ save_every: 5
 batch_size: 32
 head_lr: 2e-2
 label_smoothing: 0.3
-logit_adjustment: 2
+logit_adjustment: 1.5

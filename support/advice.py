@@ -86,7 +86,7 @@ def check_photos(s: "Settings", train: "Split", test: "Split | None") -> dict[st
         )
     (large, most), (small, fewest) = sizes[0], sizes[-1]
     if most >= 3 * fewest:
-        remedy = "Add photos if you can" if s.logit_adjustment else "Try --logit-adjustment 2"
+        remedy = "Add photos if you can" if s.logit_adjustment else "Try --logit-adjustment 1.5"
         note(
             f"the classes are uneven: {train.classes[small]} has {fewest:,} photos, and "
             f"{train.classes[large]} has {most:,}. {remedy}."

@@ -5,5 +5,4 @@ eval_every: 10
 save_every: 10
 logit_adjustment: 0
 dataset: [cars, cub, food101]
-split_seed: [0, 1, 2]
 crop: [0.875, 0]

@@ -1,4 +1,5 @@
-# The paper's regime, cut short and at a smaller size: every block learns, from random crops.
+# Models for experiments.foreground, so run it with --keep-checkpoints. Every block learns, from random
+# crops, but for too few epochs to compare accuracies.
 weights: augreg
 dataset: cars
 image_size: 128
@@ -8,11 +9,8 @@ eval_every: 2
 batch_size: 16
 lr: 3e-5  # about the paper's 1e-4 times √(16 / 128), for the smaller batch. At 1e-4, spc stalls
 head_lr: 2e-3
-label_smoothing: 0.3  # it suited cars with in21k in subspace-search.yaml
-compare: [dataset]
+label_smoothing: 0.3
 seeds: [0, 1, 2]
 runs:
   - {variant: [cls, spc]}
   - {variant: mean, baseline: true}
-  # The subspace's features are far shorter than [CLS], so its head has the rate from that search.
-  - {variant: subspace, head_lr: 2e-2}

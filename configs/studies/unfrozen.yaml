@@ -1,4 +1,4 @@
-# Models for experiments.foreground. Two blocks below the module learn, so the singular vectors
+# Models for experiments.foreground. Two blocks below SPC learn, so the singular vectors
 # can change. Run it with --keep-checkpoints.
 config: configs/laptop.yaml
 dataset: cub

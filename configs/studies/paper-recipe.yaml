@@ -1,0 +1,10 @@
+# The paper's schedule on CUB-50. That is a quarter of CUB, so a quarter of the batch gives the paper's
+# 47 steps an epoch. NOT RUN. Give --keep-checkpoints, to have the models for experiments.foreground.
+weights: augreg
+signs: solver
+dataset: cub
+image_size: 96
+batch_size: 32
+eval_every: 5
+seeds: [0, 1]
+variant: [cls, spc]

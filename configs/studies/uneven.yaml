@@ -1,0 +1,10 @@
+# Which tau for uneven classes? docs/results.md says how to make these folders from training photos.
+config: configs/quick.yaml
+eval_every: 10
+save_every: 10
+crop: 0.875
+runs:
+  - dataset: [uneven/cub-2, uneven/cub-6, uneven/cars-2, uneven/cars-6]
+    logit_adjustment: [0, 1, 1.5, 2, 3]
+  - dataset: [uneven/cub-2-cut, uneven/cub-6-cut, uneven/cars-2-cut, uneven/cars-6-cut]
+    logit_adjustment: 0
