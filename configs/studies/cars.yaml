@@ -2,8 +2,6 @@
 config: configs/quick.yaml
 dataset: cars
 crop: 1
-eval_every: 10
-save_every: 10
 compare: [dataset]
 seeds: [0, 1]
 runs:
