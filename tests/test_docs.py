@@ -5,12 +5,14 @@ import subprocess
 import sys
 from dataclasses import fields
 
+import numpy as np
 import pytest
 import torch
 from conftest import ROOT, python_blocks, run
 
 import evaluate
 from experiments import pictures, tutorial
+from experiments.intervals import mean_interval
 from settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,3 +71,31 @@ def test_links_lead_somewhere(page):
 def test_every_setting_is_documented():
     page = read("docs/settings.md")
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
+
+
+def answers(study, variant):
+    """Whether each run got each photo right, in percent: (seeds, photos)."""
+    runs = map(json.loads, read(f"docs/results/{study}.jsonl").splitlines())
+    own = [run["correct"] for run in runs if run["settings"]["variant"] == variant]
+    return 100.0 * np.array([[int(digit) for digit in correct] for correct in own])
+
+
+def difference(study, variant, control):
+    if variant == control:
+        return ""
+    mean, half = mean_interval(list(answers(study, variant) - answers(study, control)))
+    return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]".replace("-", "−")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+@pytest.mark.parametrize("study", ["cars", "cars-spc"])
+def test_the_headline_tables_are_those_of_the_runs(page, study):
+    (table,) = re.findall(rf"^\|[^|]*results/{study}\.md.*\n(?:\|.*\n)+", read(page), re.MULTILINE)
+    header, _, *rows = (
+        [c.strip(" `") for c in line.split("|")[1:-1]] for line in table.splitlines()
+    )
+    controls = [title.removeprefix("Minus `") for title in header[2:]]
+    assert len(rows) == 4 and controls
+    for variant, top1, *differences in rows:
+        assert top1 == f"{answers(study, variant).mean():.1f}"
+        assert differences == [difference(study, variant, control) for control in controls]

@@ -171,16 +171,16 @@ def test_logit_adjustment_counts_only_the_photos_that_are_learned_from(photos, m
 
 def test_the_quick_recipe_is_right_on_uneven_classes(real_data):
     weights_or_skip("dinov2-small")
-    for number, folder in enumerate(sorted((real_data / "food-101" / "images").iterdir())[:4]):
+    for number, folder in enumerate(sorted((real_data / "food-101" / "images").iterdir())):
         paths = sorted(folder.iterdir())
-        for part, chosen in ("train", paths[: 5 if number % 2 else 50]), ("test", paths[70:85]):
+        for part, chosen in ("train", paths[: 5 if number % 2 else 70]), ("test", paths[70:100]):
             Path("set", part, folder.name).mkdir(parents=True)
             for path in chosen:
                 shutil.copyfile(path, Path("set", part, folder.name, path.name))
     recipe = ["--config", "configs/quick.yaml", "--dataset", "set", "--out"]
     adjusted = train.train(parse([*recipe, "a"]))["top1"]
     plain = train.train(parse([*recipe, "b", "--logit-adjustment", "0"]))["top1"]
-    assert adjusted >= 75 and adjusted > plain + 10
+    assert adjusted >= 80 and adjusted > plain + 10
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

@@ -8,3 +8,6 @@ runs:
     logit_adjustment: [0, 1, 1.5, 2, 3]
   - dataset: [uneven/cub-2-cut, uneven/cub-6-cut, uneven/cars-2-cut, uneven/cars-6-cut]
     logit_adjustment: 0
+  # These had no part in the choice.
+  - {dataset: uneven/food-5, crop: 0, logit_adjustment: [0, 1.5]}
+  - {dataset: uneven/food-5-cut, crop: 0, logit_adjustment: 0}
