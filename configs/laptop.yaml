@@ -1,5 +1,5 @@
 # Fine-tune the last block alone. The 11 frozen blocks see each photo once, and their output is
-# cached (0.6 MB a photo), so an epoch takes seconds on a CPU.
+# cached (0.6 MB a photo), so an epoch runs one block in place of twelve.
 freeze: 11
 augment: false
 epochs: 5
