@@ -111,6 +111,7 @@ def _record(run: Run, root: Path) -> dict[str, Any]:
         images = json.dumps([(row["image"], row["label"]) for row in rows])
         record |= {
             "split": history[-1]["split"],
+            "loss": history[-1]["loss"],
             "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
             "images": hashlib.sha256(images.encode()).hexdigest()[:8],
             "correct": "".join(row["correct"] for row in rows),

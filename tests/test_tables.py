@@ -177,6 +177,14 @@ def test_runs_older_than_the_code_or_the_weights_are_named(
     assert notes() == ["the code and the weights"]
 
 
+def test_a_record_keeps_the_last_training_loss(photos, started):
+    write_grid(photos, variant="cls", epochs=2)
+    tables.main(["grid.yaml"])
+    (metrics,) = Path("runs/grids").glob("*/metrics.jsonl")
+    first, last = (json.loads(line)["loss"] for line in metrics.read_text().splitlines())
+    assert json.loads(Path("runs/grids/grid.jsonl").read_text())["loss"] == last != first
+
+
 def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):
     runs = [{"variant": "cls"}, {"variant": "mean", "lr": 0.1, "baseline": True}]
     write_grid(photos, compare=["dataset"], runs=[*runs, {"variant": "subspace", "lr": 0.2}])
