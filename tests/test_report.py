@@ -95,15 +95,7 @@ def test_a_users_text_stays_text():
 )
 def test_the_published_tables_follow_from_their_runs(path):
     report.main([shutil.copy(path, ".")])
-    if (table := path.with_suffix(".md")).exists():
-        assert Path(table.name).read_text("utf-8") == table.read_text("utf-8")
-        return
-    # A study may go without a table of its own if the section that links it has all its scores.
-    sections = (ROOT / "docs" / "results.md").read_text("utf-8").split("\n## ")
-    linking = "".join(section for section in sections if f"results/{path.name}" in section)
-    rows = csv.DictReader(Path(f"{path.stem}.csv").read_text("utf-8").splitlines())
-    scores = [f"{float(row['top1']):.1f}" for row in rows if row["top1"]]
-    assert scores and [score for score in scores if score not in linking] == []
+    assert Path(f"{path.stem}.md").read_text("utf-8") == path.with_suffix(".md").read_text("utf-8")
 
 
 def test_another_file_is_refused():
