@@ -148,7 +148,8 @@ def _loaders(
         if not cached:
             return photos
         folder = Path(s.cache_dir).expanduser()
-        batch_size = 4 if device.type == "cpu" else s.micro_batch  # A CPU likes small batches.
+        few = max(4, 800 // model.config.patches)  # A CPU likes about 800 tokens at a time.
+        batch_size = few if device.type == "cpu" else s.micro_batch
         return cache.frozen_tokens(
             model, photos, s.freeze, precision, folder, batch_size, workers, task.hashes
         )
