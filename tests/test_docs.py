@@ -73,10 +73,13 @@ def test_every_setting_is_documented():
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
 
 
+def runs_of(study):
+    return [json.loads(line) for line in read(f"docs/results/{study}.jsonl").splitlines()]
+
+
 def answers(study, variant):
     """Whether each run got each photo right, in percent: (seeds, photos)."""
-    runs = map(json.loads, read(f"docs/results/{study}.jsonl").splitlines())
-    own = [run["correct"] for run in runs if run["settings"]["variant"] == variant]
+    own = [run["correct"] for run in runs_of(study) if run["settings"]["variant"] == variant]
     return 100.0 * np.array([[int(digit) for digit in correct] for correct in own])
 
 
@@ -88,14 +91,15 @@ def difference(study, variant, control):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
-@pytest.mark.parametrize("study", ["cars", "cars-spc"])
+@pytest.mark.parametrize("study", ["cars", "cars-spc", "cifar-spc"])
 def test_the_headline_tables_are_those_of_the_runs(page, study):
     (table,) = re.findall(rf"^\|[^|]*results/{study}\.md.*\n(?:\|.*\n)+", read(page), re.MULTILINE)
     header, _, *rows = (
         [c.strip(" `") for c in line.split("|")[1:-1]] for line in table.splitlines()
     )
     controls = [title.removeprefix("Minus `") for title in header[2:]]
-    assert len(rows) == 4 and controls
+    assert controls
+    assert {row[0] for row in rows} == {run["settings"]["variant"] for run in runs_of(study)}
     for variant, top1, *differences in rows:
         assert top1 == f"{answers(study, variant).mean():.1f}"
         assert differences == [difference(study, variant, control) for control in controls]

@@ -1,0 +1,10 @@
+# All of CIFAR-100, with block 12 learning. Two epochs of it are more steps than five of Cars.
+config: configs/laptop.yaml
+dataset: cifar100_png
+weights: augreg
+crop: 1
+image_size: 96
+epochs: 2
+eval_every: 2
+seeds: [0, 1]
+variant: [cls, mean, spc]
