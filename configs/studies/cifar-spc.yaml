@@ -6,5 +6,5 @@ crop: 1
 image_size: 96
 epochs: 2
 eval_every: 2
-seeds: [0, 1]
+seeds: [0, 1, 2]
 variant: [cls, mean, spc]
