@@ -99,7 +99,8 @@ def test_the_headline_tables_are_those_of_the_runs(page, study):
     )
     controls = [title.removeprefix("Minus `") for title in header[2:]]
     assert controls
-    assert {row[0] for row in rows} == {run["settings"]["variant"] for run in runs_of(study)}
+    variants = {run["settings"]["variant"] for run in runs_of(study)}
+    assert sorted(row[0] for row in rows) == sorted(variants)
     for variant, top1, *differences in rows:
         assert top1 == f"{answers(study, variant).mean():.1f}"
         assert differences == [difference(study, variant, control) for control in controls]
