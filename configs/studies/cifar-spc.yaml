@@ -1,6 +1,6 @@
 # All of CIFAR-100, with block 12 learning. Two epochs of it are more steps than five of Cars.
 config: configs/laptop.yaml
-dataset: cifar100_png
+dataset: cifar100_png  # in the working folder, not in --data-dir
 weights: augreg
 crop: 1
 image_size: 96
