@@ -104,3 +104,19 @@ def test_the_headline_tables_are_those_of_the_runs(page, study):
     for variant, top1, *differences in rows:
         assert top1 == f"{answers(study, variant).mean():.1f}"
         assert differences == [difference(study, variant, control) for control in controls]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/grids.md"])
+def test_the_table_of_the_papers_schedule_is_that_of_its_runs(page):
+    record = read("docs/results/paper-recipe-45.md")
+    scores = {}
+    for variant in ("cls", "spc"):
+        section = record.partition(f"## {variant}\n")[2]
+        score = json.loads(re.findall(r'{.*"top1".*}', section)[0])
+        scores[variant] = np.array([score["top1"], *score["top1_interval"]])
+        assert "| `{}` | {:.1f} [{:.1f}, {:.1f}] |".format(variant, *scores[variant]) in read(page)
+    # Newcombe's interval: spc's error downward adds to cls's upward, and the other way round.
+    (cls, cls_low, cls_high), (spc, spc_low, spc_high) = scores.values()
+    low = spc - cls - np.hypot(spc - spc_low, cls_high - cls)
+    high = spc - cls + np.hypot(spc_high - spc, cls - cls_low)
+    assert f"] | {spc - cls:+.1f} [{low:+.1f}, {high:+.1f}] |".replace("-", "−") in read(page)
