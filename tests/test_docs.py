@@ -83,11 +83,15 @@ def answers(study, variant):
     return 100.0 * np.array([[int(digit) for digit in correct] for correct in own])
 
 
+def signed(middle, low, high):
+    return f"{middle:+.1f} [{low:+.1f}, {high:+.1f}]".replace("-", "−")
+
+
 def difference(study, variant, control):
     if variant == control:
         return ""
     mean, half = mean_interval(list(answers(study, variant) - answers(study, control)))
-    return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]".replace("-", "−")
+    return signed(mean, mean - half, mean + half)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
@@ -119,4 +123,4 @@ def test_the_table_of_the_papers_schedule_is_that_of_its_runs(page):
     (cls, cls_low, cls_high), (spc, spc_low, spc_high) = scores.values()
     low = spc - cls - np.hypot(spc - spc_low, cls_high - cls)
     high = spc - cls + np.hypot(spc_high - spc, cls - cls_low)
-    assert f"] | {spc - cls:+.1f} [{low:+.1f}, {high:+.1f}] |".replace("-", "−") in read(page)
+    assert f"] | {signed(spc - cls, low, high)} |" in read(page)
