@@ -83,21 +83,26 @@ def answers(study, variant):
     return 100.0 * np.array([[int(digit) for digit in correct] for correct in own])
 
 
-def signed(middle, low, high):
-    return f"{middle:+.1f} [{low:+.1f}, {high:+.1f}]".replace("-", "−")
-
-
 def difference(study, variant, control):
     if variant == control:
         return ""
     mean, half = mean_interval(list(answers(study, variant) - answers(study, control)))
-    return signed(mean, mean - half, mean + half)
+    return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]".replace("-", "−")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
-@pytest.mark.parametrize("study", ["cars", "cars-spc", "cifar-spc"])
-def test_the_headline_tables_are_those_of_the_runs(page, study):
-    (table,) = re.findall(rf"^\|[^|]*results/{study}\.md.*\n(?:\|.*\n)+", read(page), re.MULTILINE)
+@pytest.mark.parametrize("in_readme", [True, False])
+@pytest.mark.parametrize(
+    ("study", "page"),
+    [
+        ("cars", "docs/results.md"),
+        ("cars-spc", "docs/results.md"),
+        ("cifar-spc", "docs/results.md"),
+        ("paper-recipe", "docs/grids.md"),
+    ],
+)
+def test_the_headline_tables_are_those_of_the_runs(study, page, in_readme):
+    text = read("README.md" if in_readme else page)
+    (table,) = re.findall(rf"^\|[^|]*results/{study}\.md.*\n(?:\|.*\n)+", text, re.MULTILINE)
     header, _, *rows = (
         [c.strip(" `") for c in line.split("|")[1:-1]] for line in table.splitlines()
     )
@@ -108,19 +113,3 @@ def test_the_headline_tables_are_those_of_the_runs(page, study):
     for variant, top1, *differences in rows:
         assert top1 == f"{answers(study, variant).mean():.1f}"
         assert differences == [difference(study, variant, control) for control in controls]
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/grids.md"])
-def test_the_table_of_the_papers_schedule_is_that_of_its_runs(page):
-    record = read("docs/results/paper-recipe-45.md")
-    scores = {}
-    for variant in ("cls", "spc"):
-        section = record.partition(f"## {variant}\n")[2]
-        score = json.loads(re.findall(r'{.*"top1".*}', section)[0])
-        scores[variant] = np.array([score["top1"], *score["top1_interval"]])
-        assert "| `{}` | {:.1f} [{:.1f}, {:.1f}] |".format(variant, *scores[variant]) in read(page)
-    # Newcombe's interval: spc's error downward adds to cls's upward, and the other way round.
-    (cls, cls_low, cls_high), (spc, spc_low, spc_high) = scores.values()
-    low = spc - cls - np.hypot(spc - spc_low, cls_high - cls)
-    high = spc - cls + np.hypot(spc_high - spc, cls - cls_low)
-    assert f"] | {signed(spc - cls, low, high)} |" in read(page)

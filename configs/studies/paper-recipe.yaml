@@ -1,5 +1,5 @@
 # The paper's schedule on CUB-50. That is a quarter of CUB, so a quarter of the batch gives the paper's
-# 47 steps an epoch. Only part of this grid has been run: see docs/grids.md.
+# 47 steps an epoch. Only seed 0 has been run: see docs/grids.md.
 # Give --keep-checkpoints, to have the models for experiments.foreground.
 weights: augreg
 signs: solver
