@@ -184,11 +184,12 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
         for line, row in zip(lines, rows, strict=True):
             line.append(f"{row['paper']:.2f}" if row["paper"] else "")
     pairs = {pair: clear for row in rows for pair, clear in row["pairs"].items()}
-    notes = [
+    legend = (
         "Differences are in points, with paired 95% intervals over seeds and images. "
         f"{sum(pairs.values())} of {len(pairs)} exclude zero (bold), counting each pair once; "
         f"with no real differences, about {0.05 * len(pairs):.1f} would."
-    ]
+    )
+    notes = [legend] if pairs else []
     if any(seeds == 1 for row in rows for *_, seeds in row["versus"].values()):
         notes.append("† One seed: the interval counts the images alone, and is too narrow.")
     scored = {(c.settings["dataset"], run["images"]) for c in cells for run in c.done.values()}
@@ -203,7 +204,7 @@ def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
         for run in cell.runs
         if "failure" in run
     ]
-    return table(header, lines) + "\n" + "\n\n".join(notes) + "\n"
+    return table(header, lines) + "".join(f"\n{note}\n" for note in notes)
 
 
 def _csv(rows: list[dict[str, Any]]) -> list[list[Any]]:

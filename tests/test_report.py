@@ -47,6 +47,11 @@ def test_a_label_names_only_the_settings_that_its_variant_uses():
     ]
 
 
+def test_a_report_with_no_pairs_is_only_its_table():
+    lines = report.write([record("cls", 0, "10")], Path("r")).splitlines()
+    assert [line[:1] for line in lines] == ["|"] * 3
+
+
 def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
     found = rows(
         [
