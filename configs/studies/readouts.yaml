@@ -9,3 +9,5 @@ dataset: [cars, cub, food101]
 runs:
   - {variant: cls, head_lr: [8e-4, 4e-3, 2e-2], label_smoothing: 0}
   - {variant: [covariance, subspace, whitened], head_lr: [5e-3, 2e-2, 8e-2]}
+  - {weights: augreg, dataset: cars, variant: cls, head_lr: [8e-4, 4e-3, 2e-2], label_smoothing: 0}
+  - {weights: augreg, dataset: cars, variant: [covariance, subspace, whitened], head_lr: [5e-3, 2e-2, 8e-2]}

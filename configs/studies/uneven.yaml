@@ -1,4 +1,4 @@
-# Which tau for uneven classes? docs/results.md says how to make these folders from training photos.
+# Which tau for uneven classes? docs/data.md says how to make these folders from training photos.
 config: configs/quick.yaml
 eval_every: 10
 save_every: 10
