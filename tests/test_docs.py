@@ -73,43 +73,44 @@ def test_every_setting_is_documented():
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
 
 
-def runs_of(study):
-    return [json.loads(line) for line in read(f"docs/results/{study}.jsonl").splitlines()]
+def answers(study, weights):
+    """For each variant, whether each run got each photo right, in percent: (seeds, photos)."""
+    found = {}
+    for record in map(json.loads, read(f"docs/results/{study}.jsonl").splitlines()):
+        if record["settings"]["weights"] == weights:
+            correct = [100.0 * int(digit) for digit in record["correct"]]
+            found.setdefault(record["settings"]["variant"], []).append(correct)
+    return {variant: np.array(seeds) for variant, seeds in found.items()}
 
 
-def answers(study, variant):
-    """Whether each run got each photo right, in percent: (seeds, photos)."""
-    own = [run["correct"] for run in runs_of(study) if run["settings"]["variant"] == variant]
-    return 100.0 * np.array([[int(digit) for digit in correct] for correct in own])
-
-
-def difference(study, variant, control):
-    if variant == control:
+def difference(ours, control):
+    if ours is control:
         return ""
-    mean, half = mean_interval(list(answers(study, variant) - answers(study, control)))
+    mean, half = mean_interval(list(ours - control))
     return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]".replace("-", "−")
 
 
 @pytest.mark.parametrize("in_readme", [True, False])
 @pytest.mark.parametrize(
-    ("study", "page"),
+    ("study", "weights", "page"),
     [
-        ("cars", "docs/results.md"),
-        ("cars-spc", "docs/results.md"),
-        ("cifar-spc", "docs/results.md"),
-        ("paper-recipe", "docs/grids.md"),
+        ("cars", "dinov2-small", "docs/results.md"),
+        ("cars", "augreg", "docs/results.md"),
+        ("cars-spc", "augreg", "docs/results.md"),
+        ("cifar-spc", "augreg", "docs/results.md"),
+        ("paper-recipe", "augreg", "docs/grids.md"),
     ],
 )
-def test_the_headline_tables_are_those_of_the_runs(study, page, in_readme):
-    text = read("README.md" if in_readme else page)
-    (table,) = re.findall(rf"^\|[^|]*results/{study}\.md.*\n(?:\|.*\n)+", text, re.MULTILINE)
+def test_the_headline_tables_are_those_of_the_runs(study, weights, page, in_readme):
+    text, runs = read("README.md" if in_readme else page), answers(study, weights)
+    pattern = rf"^\|[^|]*results/{study}\.md\): `{weights}`.*\n(?:\|.*\n)+"
+    (table,) = re.findall(pattern, text, re.MULTILINE)
     header, _, *rows = (
         [c.strip(" `") for c in line.split("|")[1:-1]] for line in table.splitlines()
     )
     controls = [title.removeprefix("Minus `") for title in header[2:]]
     assert controls
-    variants = {run["settings"]["variant"] for run in runs_of(study)}
-    assert sorted(row[0] for row in rows) == sorted(variants)
+    assert sorted(row[0] for row in rows) == sorted(runs)
     for variant, top1, *differences in rows:
-        assert top1 == f"{answers(study, variant).mean():.1f}"
-        assert differences == [difference(study, variant, control) for control in controls]
+        assert top1 == f"{runs[variant].mean():.1f}"
+        assert differences == [difference(runs[variant], runs[control]) for control in controls]
