@@ -12,12 +12,11 @@ as an unbroken one, with any number of worker processes.
 Read from top to bottom. How each data set is laid out on disk is left to support/.
 """
 
-import math
 import random
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +24,19 @@ import torch
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 from torchvision.transforms import RandomResizedCrop
 
-from support import datasets
-from support.layouts import list_images as list_images
+from support import datasets, photo_files, survey
+from support.console import UserError, progress, say
+from support.files import hash_of
 from support.shapes import draw_shape
-from svdvit import as_seen, preprocess
-from svdvit import center_crop as center_crop
-from svdvit import to_tensor as to_tensor
+from svdvit import InputError, as_seen, preprocess
 
-MAX_PIXELS = 80_000_000
 _SMALL = 448  # A photo with sides of this many pixels is quick to decode, and we reduce none below.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Split:
     """Labelled images. A source is a file, an array of pixels, or the seed of a drawn shape."""
 
@@ -51,6 +48,14 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.sources)
+
+    @cached_property
+    def hashes(self) -> list[str]:
+        """A hash of each image's contents. Copies have the same one, whatever their names."""
+        return [hash_of(source) for source in progress(self.sources, "reading photos")]
+
+    def by_name(self) -> dict[str, str]:
+        return dict(zip(self.names, self.hashes, strict=True))
 
     def picture(self, index: int, at_least: float | None = None) -> Image.Image:
         """One image. `at_least` is as in `read_image`."""
@@ -64,18 +69,17 @@ class Split:
         image = read_image(source)
         return image.crop((0, 0, image.width, max(1, image.height - self.banner)))
 
-    def subset(self, indices: Sequence[int]) -> "Split":
-        return replace(
-            self,
-            sources=[self.sources[i] for i in indices],
-            labels=[self.labels[i] for i in indices],
-            names=[self.names[i] for i in indices],
-        )
+    def subset(self, names: Collection[str], classes: list[str] | None = None) -> "Split":
+        """The images of these names, with their labels numbered as in `classes`, if given."""
+        wanted = set(names)
+        kept = [i for i, name in enumerate(self.names) if name in wanted]
+        rows = [(self.names[i], self.sources[i], self.classes[self.labels[i]]) for i in kept]
+        part = _numbered(rows, classes or self.classes, self.banner)
+        part.hashes = [self.hashes[i] for i in kept]
+        return part
 
-    def relabel(self, classes: list[str]) -> "Split":
-        """The same images, with their labels numbered as in `classes`."""
-        rows = zip(self.names, self.sources, [self.classes[i] for i in self.labels], strict=True)
-        return _numbered(list(rows), classes, self.banner)
+    def without(self, hashes: set[str]) -> "Split":
+        return self.subset([name for name, each in self.by_name().items() if each not in hashes])
 
 
 def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | None]:
@@ -92,7 +96,7 @@ def _numbered(rows: list[tuple[str, Any, str]], classes: list[str], banner: int)
     split = Split([], [], classes, [], banner)
     for name, source, label in rows:
         if label not in number:
-            raise ValueError(
+            raise UserError(
                 f"{name} is of class {label!r}, which is not among the training classes. "
                 "Rename or remove its folder."
             )
@@ -102,81 +106,73 @@ def _numbered(rows: list[tuple[str, Any, str]], classes: list[str], banner: int)
     return split
 
 
+def set_aside(
+    train: Split,
+    test: Split | None,
+    shares: dict[str, float],
+    seed: int,
+    learned: set[str],
+    is_own: bool,
+    memo: Path | None,
+) -> dict[str, list[str]]:
+    """The names of the training split's photos that no step may see: those that are "left_out",
+    and each share in turn, such as "test" and then "val". An official split loses none to the first.
+    """
+    parts, small = {"left_out": set[str]()}, {}
+    if is_own:
+        small = thumbnails([train, test] if test else [train], memo)
+        # A photo with two labels is wrong under one, and a test photo's copy makes it no test.
+        parts["left_out"] = survey.in_two_classes(train.names, train.labels, train.hashes)
+        if test and (copies := set(test.hashes) & set(train.hashes)):
+            say(f"Leaving out {len(copies):,} training photos that are copies of test photos")
+            parts["left_out"] |= copies
+    rest = train.without(parts["left_out"])
+    if is_own and (empty := set(train.labels) - set(rest.labels)):
+        raise UserError(
+            f"every photo of the class {train.classes[min(empty)]} is also in another class, or "
+            "in the test split. Move whichever is the copy out of the folder."
+        )
+    for part, share in shares.items():
+        parts[part] = hold_out(rest, share, seed, small, learned) if share else set()
+        rest = rest.without(parts[part])
+    named = train.by_name().items()
+    return {part: [name for name, each in named if each in parts[part]] for part in parts}
+
+
 def hold_out(
-    labels: Sequence[int], fraction: float, seed: int, hashes: Sequence[str] | None = None
-) -> tuple[list[int], list[int]]:
-    """Indices to keep and to hold out.
+    split: Split, share: float, seed: int, thumbnails: dict[str, str], learned: set[str]
+) -> set[str]:
+    """The hashes of the photos to score on, which no step may see.
 
     A network can memorize its training photos, which is called overfitting. So only photos that it
-    has never seen tell how good it is. The split is stratified: every class gives the same share,
-    and at least one photo, but always keeps one.
+    has never seen tell how good it is, and a mirrored or resized copy counts as seen. Such versions
+    form a group, which stays on one side. None is held out that an earlier run has `learned`.
 
-    With `hashes` of the photos' contents, each hash seeds a random number, and the lowest are held
-    out. So adding photos or classes changes nothing in the other classes.
+    The split is stratified: every class gives the same share, and at least one group, but always
+    keeps one. Each group's hash seeds a random number, and the lowest are held out. So adding
+    photos or classes changes nothing in the other classes.
     """
-    members = defaultdict(list)
-    for index, label in enumerate(labels):
-        members[label].append(index)
-    lottery = [random.Random(f"{seed} {each}").random() for each in hashes or ()]
-    shuffler, held = random.Random(seed), set()
-    for _, indices in sorted(members.items()):
-        count = min(max(1, round(fraction * len(indices))), len(indices) - 1)
-        if lottery:
-            held.update(sorted(indices, key=lambda i: lottery[i])[:count])
-        else:
-            held.update(shuffler.sample(indices, count))
+    members = defaultdict(set)
+    for label, each in zip(split.labels, split.hashes, strict=True):
+        members[label].add(each)
+    held = set()
+    for hashes in members.values():
+        groups = survey.versions(sorted(hashes), thumbnails)
+        count = min(max(1, round(share * len(groups))), len(groups) - 1)
+        unseen = [group for group in groups if learned.isdisjoint(group)]
+        unseen.sort(key=lambda group: random.Random(f"{seed} {group[0]}").random())
+        for group in unseen[:count]:
+            held.update(group)
     if not held:
-        raise ValueError("every class has just one image, so none can be held out. Add images.")
-    return [i for i in range(len(labels)) if i not in held], sorted(held)
+        cause = "the earlier run learned the others" if learned else "each class must keep one"
+        raise UserError(f"no photo is left to hold out, since {cause}. Add new photos.")
+    return held
 
 
-def set_aside(
-    split: Split, hashes: dict[str, str], shares: dict[str, float], seed: int
-) -> dict[str, list[str]]:
-    """Hold out each share in turn, such as "test" and then "val", and give its photos' names.
-
-    A copy of a training photo would be no test at all. So photos with the same hash count as one,
-    and stay together.
-    """
-    left: dict[str, int] = {}  # the label of each hash that is not yet held out
-    for name, label in zip(split.names, split.labels, strict=True):
-        left.setdefault(hashes[name], label)
-    held_out = {}
-    for part, share in shares.items():
-        candidates = list(left)
-        held = hold_out(list(left.values()), share, seed, candidates)[1] if share else []
-        chosen = {candidates[i] for i in held}
-        held_out[part] = [name for name in split.names if hashes[name] in chosen]
-        left = {each: label for each, label in left.items() if each not in chosen}
-    return held_out
-
-
-@dataclass
-class Task:
-    """Which photos a run learns from, and which it is scored on."""
-
-    train: Split  # the whole training split, held-out photos included, so all runs share a cache
-    test: Split | None  # the data set's own test split, if that is what is scored
-    held_out: dict[str, list[str]]  # from `set_aside`
-    hashes: dict[str, str]  # of every photo's contents, by name
-
-    @property
-    def part(self) -> str:
-        return "val" if self.held_out["val"] else "test"
-
-    @property
-    def learn(self) -> list[int]:
-        held = {*self.held_out["test"], *self.held_out["val"]}
-        return [i for i, name in enumerate(self.train.names) if name not in held]
-
-    @property
-    def held(self) -> list[int]:
-        names = set(self.held_out[self.part])
-        return [i for i, name in enumerate(self.train.names) if name in names]
-
-    @property
-    def scored(self) -> Split:
-        return self.test or self.train.subset(self.held)
+def thumbnails(splits: list[Split], memo: Path | None) -> dict[str, str]:
+    """Decode every photo, small, so that a broken one stops us now and not hours later."""
+    pictures = {each: partial(x.picture, i, 64) for x in splits for i, each in enumerate(x.hashes)}
+    return survey.thumbnails(pictures, memo)
 
 
 def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
@@ -186,23 +182,15 @@ def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
     half, a quarter or an eighth of its size, for far less work. Given `at_least`, we take the
     smallest of those whose sides keep that many pixels.
     """
-    with open(path, "rb") as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Pillow warns of large photos, and of odd tags in them.
-        is_heic = file.peek(12)[4:].startswith((b"ftyphe", b"ftypmif1", b"ftypmsf1"))
-        try:
-            image = Image.open(file)  # This reads the header alone.
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if at_least:
-                image.draft(None, (math.ceil(at_least), math.ceil(at_least)))
-            return as_seen(image)
-        except Image.DecompressionBombError:
-            problem = f"has more than {MAX_PIXELS:,} pixels. Shrink or remove it"
-        except Exception:  # What a broken file raises depends on its format, and where it broke.
-            problem = "is empty, cut short or in a format that can't be read. Replace or remove it"
-    if is_heic:
-        problem = "is a HEIC photo, which can't be read. Convert it to JPEG"
-    raise ValueError(f"{path} {problem}.")
+    try:
+        return as_seen(photo_files.decode(path, at_least))
+    except InputError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def pixels_needed(size: int, crop: float) -> float:
+    """With twice the pixels that a test crop needs, the resize gives nearly what all would give."""
+    return max(_SMALL, 2 * size / (crop or 1))
 
 
 class Photos(Dataset):
@@ -221,9 +209,7 @@ class Photos(Dataset):
             image = self.split.picture(index, at_least=max(_SMALL, self.size / 0.24))
             tensor = _random_crop(image, self.size, seed)
         else:
-            # With twice the pixels that it needs, the resize gives nearly what all would give.
-            needed = self.size / (self.crop or 1)
-            image = self.split.picture(index, at_least=max(_SMALL, 2 * needed))
+            image = self.split.picture(index, at_least=pixels_needed(self.size, self.crop))
             tensor = preprocess(image, self.size, self.crop)
         return tensor, self.split.labels[index]
 
@@ -248,6 +234,28 @@ def _random_crop(image: Image.Image, size: int, seed: int) -> Tensor:
     return pixels.float().div_(127.5).sub_(1)  # as in `to_tensor`
 
 
+class Order(Sampler):
+    """The keys of one epoch: shuffled and augmented as `seed` decides, or in order and plain.
+
+    Photos are listed class by class. Unshuffled, each batch would pull toward one class.
+    """
+
+    def __init__(self, indices: Sequence[int]) -> None:
+        self.indices = indices
+        self.seed: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[tuple[int, int | None]]:
+        if self.seed is None:
+            return ((index, None) for index in self.indices)
+        rng = random.Random(self.seed)
+        keys = [(index, rng.getrandbits(32)) for index in self.indices]
+        rng.shuffle(keys)
+        return iter(keys)
+
+
 class Loader:
     """Batches of some of a dataset's items.
 
@@ -264,13 +272,11 @@ class Loader:
         workers: int = 0,
         pin: bool = False,
     ) -> None:
-        self.indices, self.batch_size = indices, batch_size
-        # The DataLoader walks this list of keys, and `epoch` refills it in place.
-        self._keys: list[tuple[int, int | None]] = []
+        self._order = Order(indices)
         self._loader = DataLoader(
             dataset,
             batch_size,
-            sampler=self._keys,
+            sampler=self._order,
             num_workers=workers,
             pin_memory=pin,
             persistent_workers=workers > 0,
@@ -278,21 +284,13 @@ class Loader:
         )
 
     def __len__(self) -> int:
-        return math.ceil(len(self.indices) / self.batch_size)
+        return len(self._loader)
 
     def epoch(self, seed: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass: shuffled and augmented as `seed` decides, or in order and plain without it.
-
-        Photos are listed class by class. Unshuffled, each batch would pull toward one class.
-        """
-        if seed is None:
-            self._keys[:] = [(i, None) for i in self.indices]
-        else:
-            rng = random.Random(seed)
-            self._keys[:] = [(i, rng.getrandbits(32)) for i in self.indices]
-            rng.shuffle(self._keys)
+        """One pass, in the `Order` of this seed."""
+        self._order.seed = seed
         try:
             yield from self._loader
-        except (ValueError, OSError) as error:  # A worker's message comes wrapped in a traceback.
-            message = str(error).rpartition(f"\n{type(error).__name__}: ")[2].strip()
+        except (UserError, OSError) as error:  # A worker's message comes wrapped in a traceback.
+            message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
             raise type(error)(message) from None

@@ -3,6 +3,7 @@
     python evaluate.py ckpt.pt              scores the test images of the run's data set
     python evaluate.py ckpt.pt gull.jpg     names the photo's class
     python evaluate.py ckpt.pt new/ --top 3 --csv answers.csv      labels a whole folder
+    python evaluate.py ckpt.pt gull.jpg --picture why.png          shows the evidence
 
 A model gives one number for each class, its "logits". The largest is its answer, and softmax
 turns them into probabilities. A checkpoint carries its settings, class names and precision, so
@@ -11,42 +12,44 @@ nothing else need be given.
 An accuracy is an estimate from a sample of images, and comes with a 95% interval. On CUB's 5,794
 test images that is about ±0.9 points, which is worth remembering when two models differ by less.
 
-Read `predict` and `score`, which train.py also uses, and then `main`, the command.
+Read `predict`, `score` and `calibrate`, which train.py also uses, then `evidence`, and then the
+command: `main` either scores a split or labels new photos.
 """
 
 import argparse
+import json
 import math
-from collections.abc import Callable
-from pathlib import Path
+import os
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 import data
-from support import answers, hardware, layouts, survey
-from support.console import plain_errors, progress
+from support import answers, datasets, hardware, layouts, seen, sheet
+from support.console import UserError, plain_errors, progress, say, show, some
 from support.files import user_path
-from svdvit import load_checkpoint
+from support.hardware import Forward
+from svdvit import InputError, SVDViT, load_checkpoint, preprocess
 
 
-def predict(
-    forward: Callable[[Tensor], Tensor], loader: data.Loader, device: torch.device, precision: str
-) -> Tensor:
+def predict(forward: Forward, loader: data.Loader) -> Tensor:
     """Logits (images, classes) in the loader's order. Put the model in eval mode first."""
     batches = progress(loader.epoch(), "evaluating", len(loader))
-    return torch.cat([_logits(forward, device, precision, x) for x, _ in batches])
+    return torch.cat([_logits(forward, x) for x, _ in batches])
 
 
 @torch.no_grad()  # No backward pass will follow, so nothing need be remembered for one.
-def _logits(
-    forward: Callable[[Tensor], Tensor], device: torch.device, precision: str, x: Tensor
-) -> Tensor:
-    with hardware.autocast(device, precision):
-        logits = forward(hardware.move(x, device)).float().cpu()
+def _logits(forward: Forward, x: Tensor) -> Tensor:
+    logits = forward(x).cpu()
     if not logits.isfinite().all():  # The largest of some NaNs would pass for an answer.
-        raise FloatingPointError(
-            "the model's outputs are not finite. Try --precision float32, or a lower --lr."
+        raise UserError(
+            "the model's outputs are not finite. Evaluate it with --precision float32, or start a "
+            "new run with that or a lower --lr."
         )
     return logits
 
@@ -60,19 +63,16 @@ def score(logits: Tensor, labels: list[int]) -> dict[str, Any]:
     """
     count, classes = logits.shape
     truth = torch.tensor(labels)
-    # The true class comes first if it beats all others. In a tie, the lower class number wins.
-    true_logit = logits.gather(1, truth[:, None])  # (images, 1)
-    wins_tie = truth[:, None] < torch.arange(classes)
-    beats = torch.where(wins_tie, true_logit >= logits, true_logit > logits)  # (images, classes)
-    place = classes - 1 - beats.count_nonzero(dim=1)  # 0 for first
+    ranking = logits.argsort(dim=1, descending=True, stable=True)  # A tie goes to the lower class.
+    hits = ranking[:, :5] == truth[:, None]  # (images, 5)
 
-    correct = (place == 0).double()
+    correct = hits[:, 0].double()
     top1 = correct.mean().item()
     per_class = truth.bincount(weights=correct) / truth.bincount()  # NaN for a class with no image
     return {
         "top1": 100 * top1,
         "top1_interval": _wilson(top1, count),
-        "top5": 100 * (place < 5).double().mean().item() if classes >= 5 else None,
+        "top5": 100 * hits.any(dim=1).double().mean().item() if classes >= 5 else None,
         "mean_per_class": 100 * per_class.nanmean().item(),
         "count": count,
     }
@@ -92,51 +92,133 @@ def _wilson(share: float, count: int) -> list[float]:
     return [100 * max(0, low), 100 * min(1, high)]
 
 
-@plain_errors()
+@torch.no_grad()
+def calibrate(head: nn.Module, logits: Tensor, labels: list[int]) -> float:
+    """Make the probabilities mean what they say: of the answers given at 80%, 80% should be right.
+
+    Training doesn't ensure that. Overfitting makes a model too sure, and label smoothing too timid.
+    So we divide the logits by one number, the temperature, which we return (Guo et al., ICML 2017).
+    That changes no answer, so it may be fitted on test photos. The head is linear, and takes it in.
+    """
+    count, classes = logits.shape
+    # If every answer is right, the best fit is certainty. Platt's remedy is to keep a little doubt.
+    doubt, truth = 1 / (count + 2), F.one_hot(torch.tensor(labels), classes)
+    targets = torch.where(truth == 1, 1 - doubt, doubt / (classes - 1))
+    # The cross-entropy is lowest where its slope is zero, so we close in on that from both sides.
+    cold, hot = 0.01, 100.0
+    for _ in range(20):
+        temperature = math.sqrt(cold * hot)
+        too_sure = (((logits / temperature).softmax(1) - targets) * logits).sum() > 0
+        cold, hot = (temperature, hot) if too_sure else (cold, temperature)
+    for parameter in head.parameters():
+        parameter /= temperature
+    say(
+        f"Calibrated the probabilities on {count:,} images, with a temperature of {temperature:.2f}"
+    )
+    return temperature
+
+
+def evidence(model: SVDViT, images: Tensor) -> Tensor:
+    raise NotImplementedError
+
+
+# ---- The command ----
+
+
+@plain_errors(InputError)
 def main(argv: list[str] | None = None) -> None:
     args = _parse(argv)
     model, saved = load_checkpoint(args.checkpoint)
     device = hardware.pick_device(args.device)
     precision = args.precision or hardware.pick_precision(saved["precision"], device)
-    model.to(device)
+    forward = hardware.running(model.to(device), device, precision)
+    args.top = min(args.top, len(saved["classes"]))
+    args.workers = hardware.pick_workers(args.workers, device)
+    (label_photos if args.images else score_split)(model, forward, saved, args)
 
-    if args.images:  # New photos have no labels, so each gets a stand-in.
-        names = layouts.find_photos(args.images)
-        split = data.Split([Path(name) for name in names], [0] * len(names), [], names)
+
+def score_split(
+    model: SVDViT, forward: Forward, saved: dict[str, Any], args: argparse.Namespace
+) -> None:
+    """Score the data set's test split, if it has one. Otherwise, photos that the model never saw:
+    those that its run held out, which the checkpoint names, or all that are new in another folder."""
+    name = args.dataset or saved["settings"]["dataset"]
+    whole, test = data.load(name, args.data_dir or saved["settings"]["data_dir"])
+    saved = seen.with_hashes(saved)
+    if test and args.split == "test":
+        whole, names, why = test, test.names, datasets.test_split(name, test.names)
     else:
-        split = photos_to_score(saved, args.split, args.dataset, args.data_dir)
-    # A photo must be prepared just as it was for this model's tests in training.
-    photos = data.Photos(split, model.config.image_size, saved["settings"]["crop"])
-    dataset = answers.Forgiving(photos) if args.images else photos  # It skips a broken file.
-    workers = hardware.pick_workers(args.workers, device) if len(split) > args.micro_batch else 0
-    loader = data.Loader(dataset, range(len(split)), args.micro_batch, workers)
+        names, why = seen.unseen(saved, args.split, whole.by_name(), name, bool(args.dataset))
+    split = whole.subset(
+        names, saved["classes"]
+    )  # The head's outputs are in the checkpoint's order.
+    if name not in datasets.NAMES:
+        data.thumbnails([split], None)
+    say(f"The model knows {len(split.classes):,} classes ({some(split.classes)})")
+    say(f"Scoring {len(split):,} images: {why}")
+    seen.note_leaks(split.by_name(), saved["learned"])
 
-    if args.images:  # Answers are written batch by batch.
-        batches = progress(loader.epoch(), "classifying", len(loader))
-        results = ((_logits(model, device, precision, x), faults) for x, faults in batches)
-        answers.report_labels(results, split.names, saved["classes"], args)
-    else:
-        logits = predict(model, loader, device, precision)
-        scores = {**score(logits, split.labels), "split": args.split}
-        answers.report_scores(scores, logits, split, args)
+    photos = data.Photos(split, model.config.image_size, model.crop)
+    logits = predict(
+        forward, data.Loader(photos, range(len(split)), args.micro_batch, args.workers)
+    )
+    scores = {**score(logits, split.labels), "split": args.split}
+    mistakes = answers.mistakes(logits, split.labels, split.classes)
+    show(json.dumps(scores) if args.json else f"{answers.describe(scores)}\n{mistakes}")
+    if args.csv:
+        answers.write_predictions(
+            args.csv, logits, split.names, split.labels, split.classes, args.top
+        )
+
+    if args.picture:  # The mistakes that the model was surest of.
+        sure, guesses = logits.softmax(1).max(1)
+        wrong = [i for i in sure.argsort(descending=True).tolist() if guesses[i] != split.labels[i]]
+        panels = (
+            (
+                photos[i, None][0],
+                answers.best(logits[i], split.classes, 1),
+                f"truly {split.classes[split.labels[i]]}",
+            )
+            for i in wrong
+        )
+        sheet.draw(args.picture, panels, len(wrong), partial(evidence, model))
 
 
-def photos_to_score(
-    saved: dict[str, Any], part: str, dataset: str | None = None, data_dir: str | None = None
-) -> data.Split:
-    """The data set's test split, if it has one. Otherwise, photos that the model never saw: those
-    that its run held out, which the checkpoint names, or all that are new in another folder."""
-    name = dataset or saved["settings"]["dataset"]
-    train_split, test_split = data.load(name, data_dir or saved["settings"]["data_dir"])
-    saved = survey.with_hashes(saved)
-    if part == "test" and test_split is not None:
-        split, why = test_split, survey.own_test_split(name, test_split)
-    else:
-        indices, why = survey.unseen(saved, part, train_split, name, dataset is not None)
-        split = train_split.subset(indices)
-    split = split.relabel(saved["classes"])  # The head's outputs are in the checkpoint's order.
-    survey.announce(saved, split, name, why)
-    return split
+def label_photos(
+    model: SVDViT, forward: Forward, saved: dict[str, Any], args: argparse.Namespace
+) -> None:
+    """Name the class of each new photo. One that can't be read costs no other its answer."""
+    names, panels = layouts.find_photos(args.images), []
+    read = partial(_read_photos, model.config.image_size, model.crop)
+    workers = args.workers if len(names) > args.micro_batch else 0
+    loader: Any = DataLoader(names, args.micro_batch, num_workers=workers, collate_fn=read)
+
+    def labelled() -> Iterator[tuple[str, answers.Guesses]]:
+        for batch in filter(None, progress(loader, "classifying")):
+            logits = _logits(forward, torch.stack([image for _, image in batch]))
+            for (name, image), row in zip(batch, logits, strict=True):
+                guesses = answers.best(row, saved["classes"], args.top)
+                if len(panels) < sheet.MOST:
+                    panels.append((image, guesses, os.path.basename(name)))
+                yield name, guesses
+
+    count = answers.report_labels(labelled(), args.top, args.csv, args.json)
+    if args.picture:
+        sheet.draw(args.picture, panels, count, partial(evidence, model))
+    if skipped := len(names) - count:
+        raise UserError(f"{skipped:,} of {len(names):,} files can't be read, and are named above.")
+
+
+def _read_photos(size: int, crop: float, names: list[str]) -> list[tuple[str, Tensor]]:
+    """A photo must be prepared just as it was for this model's tests in training."""
+    batch = []
+    for name in names:
+        try:
+            photo = data.read_image(name, data.pixels_needed(size, crop))
+            batch.append((name, preprocess(photo, size, crop)))
+        except (UserError, OSError) as error:
+            say(f"skipped: {error}")
+    return batch
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -149,14 +231,23 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--split", choices=("test", "val"), default="test", help="what to score (default: test)")
     add("--top", type=int, default=1, help="guesses to give for each photo (default: 1)")
     add("--csv", type=user_path, help="also write a row per photo to this file (default: none)")
+    add("--picture", type=user_path, help="draw the evidence in this .png file (default: none)")
     add("--json", action="store_true", help="print JSON (default: text)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    precisions = ("float32", "bfloat16", "float16")
-    add("--precision", choices=precisions, help="(default: the run's, if this device has it)")
+    add(
+        "--precision",
+        choices=hardware.PRECISIONS,
+        help="(default: the run's, if this device has it)",
+    )
     add("--micro-batch", type=int, default=16, help="images per forward pass (default: 16)")
     add("--workers", type=int, help="loader processes (default: as train.py)")
     args = parser.parse_intermixed_args(argv)
-    answers.check_flags(args)
+    if min(args.micro_batch, args.top) < 1 or (args.workers or 0) < 0:
+        raise UserError("--micro-batch and --top must be above 0, and --workers 0 or more.")
+    if args.csv:
+        answers.check_csv(args.csv)
+    if args.picture:
+        sheet.check(args.picture)
     return args
 
 

@@ -26,12 +26,13 @@ a choice that it leaves open.
 """
 
 import argparse
+import io
 import os
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image
+from PIL import Image, ImageCms, ImageOps
 from torch import Tensor, nn
 
 from rsvd import SIGN_RULES, rsvd
@@ -63,15 +64,20 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(dim, 3 * dim)  # the three maps, as one matrix
         self.proj = nn.Linear(dim, dim)  # mixes the heads' results
 
-    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+    def split(self, x: Tensor) -> Tensor:
         """Tokens -> each head's queries, keys and values."""
-        parts = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)  # 3 × (batch, T, H, D)
-        return tuple(part.transpose(1, 2) for part in parts)  # 3 × (batch, H, T, D)
+        batch, tokens, _ = x.shape
+        qkv = self.qkv(x)  # (batch, T, 3 C)
+        qkv = qkv.view(batch, tokens, 3, self.heads, -1)  # (batch, T, 3, H, D)
+        return qkv.permute(2, 0, 3, 1, 4)  # (3, batch, H, T, D)
 
     def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
         """With `keep`, only that many tokens in front ask a query. All still offer their keys."""
         queries, keys, values = self.split(x)
-        queries = queries[:, :, :keep]  # A slice up to None keeps everything.
+        if keep is not None:
+            # Apple's kernel for a few queries misreads views (PyTorch issue 181133), so we copy.
+            queries = queries[:, :, :keep].contiguous()
+            keys, values = keys.contiguous(), values.contiguous()
         gathered = F.scaled_dot_product_attention(queries, keys, values)  # the two lines above
         return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T or keep, C)
 
@@ -120,6 +126,7 @@ class Block(nn.Module):
 class Config:
     """The model's shape, by default "ViT-Base/16". Each comment is also that flag's `--help`."""
 
+    # -- The ViT's size --
     image_size: int = 224  # side of the input, in pixels
     patch_size: int = 16  # side of a patch, in pixels
     dim: int = 768  # C, the width of a token
@@ -129,15 +136,14 @@ class Config:
     norm_eps: float = 1e-12  # what LayerNorm adds to the variance before dividing by it
     num_classes: int = 1000  # outputs of the head; 0 leaves the head out
 
+    # -- The method, which parts 3 and 4 of svdvit.py explain --
     variant: str = "spc"  # which tokens the head reads, and how they are made
     layer: int = 11  # the pooling goes after this many blocks, if the variant has one
-
-    # The options of parts 3 and 4, which explain them.
     rank: int = 8  # n, the number of singular vectors
     # PAPER-SILENT: 8 spare columns and 2 iterations. With none, the last vectors are inaccurate.
     sketch_size: int = 16  # k, the columns of the sketch
     iterations: int = 2  # power iterations of the randomized SVD
-    signs: str = "sum"  # how each singular vector's sign is chosen; the paper uses solver
+    signs: str = "sum"  # how each singular vector's sign is chosen
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
     stop_gradient: bool = False  # let no gradient pass through the SVD to the tokens
     squared: bool = False  # pool with the squares of the weights, which have no sign
@@ -146,6 +152,7 @@ class Config:
     idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
     subspace_power: float = 0.0  # p: it weights each by its singular value to this power
+    patch_weight: float = 1.0  # the length of a readout's wide part, beside [CLS]'s 2
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -154,16 +161,6 @@ class Config:
     def patches(self) -> int:
         return (self.image_size // self.patch_size) ** 2
 
-    @property
-    def has_module(self) -> bool:
-        """Whether a pooling, such as SPC, stands at `layer`."""
-        return self.variant in POOLINGS
-
-    @property
-    def pooled(self) -> int:
-        """How many tokens stand in front of the patches at the end."""
-        return _count_front_tokens(self)
-
 
 class SVDViT(nn.Module):
     """Images (batch, 3, size, size), as `preprocess` makes them -> logits (batch, classes)."""
@@ -171,6 +168,7 @@ class SVDViT(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = c = config
+        self.crop = 0.875  # for `preprocess`; a checkpoint brings its own
         # A convolution whose stride is its size applies one linear map to each patch.
         self.patch_embed = nn.Sequential(
             OrderedDict(proj=nn.Conv2d(3, c.dim, c.patch_size, stride=c.patch_size))
@@ -189,7 +187,7 @@ class SVDViT(nn.Module):
         # so that the first steps push no noise into the pretrained blocks.
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
-        self.spc = POOLINGS[c.variant](c) if c.has_module else None  # part 3
+        self.spc = POOLINGS[c.variant](c) if c.variant in POOLINGS else None  # part 3
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.embed(images)  # [CLS] and the patches: (batch, 1 + N, C)
@@ -209,30 +207,35 @@ class SVDViT(nn.Module):
     def encode(self, x: Tensor, start: int = 0) -> Tensor:
         """The tokens after `start` blocks -> the one vector that the head reads."""
         c = self.config
-        if self.spc is not None and start <= c.layer:  # Without this step, it is a plain ViT.
-            for block in self.blocks[start : c.layer]:
-                x = block(x)
-            x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
-            start = c.layer
+        front = x.shape[1] - c.patches  # how many tokens stand before the patches: 1 for [CLS]
+        patches_needed = self.readout or (self.spc and c.layer == c.depth)  # after the last block
 
-        # Only a readout needs the patches at the end. Otherwise the last block saves most of its
-        # work, by updating just the tokens in front: 1 for [CLS], or n.
-        keep = None if self.readout else x.shape[1] - c.patches
-        for block in self.blocks[start:]:
-            x = block(x, keep if block is self.blocks[-1] else None)
+        for layer in range(start, c.depth + 1):
+            if self.spc and layer == c.layer:  # The pooling. Without it, this is a plain ViT.
+                x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
+                front = x.shape[1] - c.patches
+            if layer == c.depth - 1 and not patches_needed:  # The last block's shortcut.
+                x = self.blocks[layer](x, keep=front)  # only what the head reads: (batch, front, C)
+            elif layer < c.depth:
+                x = self.blocks[layer](x)
 
+        if self.readout:
+            return self.readout(self.norm(x))
         # The paper averages its [SPC] tokens. PAPER-SILENT: LayerNorm comes first, as in timm.
-        x = self.norm(x[:, :keep])
-        return self.readout(x) if self.readout else x.mean(dim=1)
+        return self.norm(x[:, :front]).mean(dim=1)
 
     # That is the whole model: go on to part 3. These are other ways in, for training and looking.
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """A photo -> (3, size, size), prepared just as this model's test photos were."""
+        return preprocess(image, self.config.image_size, self.crop)
 
     def features(self, images: Tensor) -> Tensor:
         """What the head reads: one vector for each image."""
         return self.encode(self.embed(images))
 
     def finish(self, x: Tensor, start: int) -> Tensor:
-        """`forward`, from the tokens after `start` blocks, such as cache.py saves."""
+        """`forward`, from the tokens after `start` blocks, such as the cache holds."""
         return self.head(self.encode(x, start))
 
     def inspect(self, images: Tensor, layer: int) -> "Inspection":
@@ -259,7 +262,13 @@ class SVDViT(nn.Module):
 
     def load_backbone(self, state: dict[str, Tensor]) -> None:
         """Load a plain ViT's weights, in timm's names. The head and the pooling don't change."""
-        _load_backbone(self, state)
+        own = self.state_dict()
+        new = {name: own[name] for name in own if name.startswith(("head.", "spc.", "readout."))}
+        state = {**state, "cls_token": _class_tokens(state["cls_token"], self.config), **new}
+        for name in sorted(own.keys() | state.keys()):
+            found, wanted = (tuple(s[name].shape) if name in s else "absent" for s in (state, own))
+            _require(found == wanted, f"the weights don't fit: {name} is {found}, not {wanted}")
+        self.load_state_dict(state)
 
 
 # ---- 3. The paper's pooling. ----
@@ -278,26 +287,28 @@ class SPC(nn.Module):
         self, config: Config | None = None, *, tokens: int | None = None, **options: Any
     ) -> None:
         super().__init__()
-        self.config = c = config or Config(heads=1, **options)  # One head fits any width.
+        config = config or Config(heads=1)  # One head fits any width.
+        if options.get("rank", 0) > config.sketch_size:
+            options.setdefault("sketch_size", options["rank"] + 8)
+            options.setdefault("idrsvd_dim", max(config.idrsvd_dim, options["sketch_size"]))
+        self.config = c = replace(config, **options)
+        _require(c.variant != "mean", "the variant mean has a class of its own, Mean")
         tokens = tokens or 1 + c.patches
         self.norm = nn.LayerNorm(c.dim, c.norm_eps)
         self.ssva = SSVA(c, tokens) if "ssva" in c.variant else None
         self.idrsvd = IDRSVD(c) if "idrsvd" in c.variant else None
         # A buffer is saved with the model, like a parameter, but doesn't learn.
         self.register_buffer("sketch", _fixed_noise(tokens, c.sketch_size))
-        if c.variant == "mean" and type(self) is SPC:  # `SPC(variant="mean")` asks for a `Mean`.
-            self.__class__ = Mean
 
     def forward(self, x: Tensor) -> Tensor:
         patches = x[:, 1:]  # (batch, N, C)
         with torch.autocast(x.device.type, enabled=False):  # See change 2 in rsvd.py.
-            if self.config.normalize:  # Not in the paper. A row of zeros stands in for [CLS].
-                x = F.pad(F.layer_norm(patches, x.shape[-1:]), (0, 0, 1, 0))
+            x = _to_pool(x, self.norm, self.config)
             # Eq. 2, SPC = LN(Uᵀ X). A row of Uᵀ holds one weight per token, so a row of Uᵀ X is
             # a weighted sum of the tokens: one summary of the image per singular vector.
             summaries = self.norm(self.pooling(x) @ x)  # (batch, n, C)
         # PAPER-SILENT: the summaries get no position, since each comes from the whole image.
-        return torch.cat([summaries, patches], dim=1)  # (batch, n + N, C)
+        return torch.cat([summaries.to(patches), patches], dim=1)  # (batch, n + N, C)
 
     def pooling(self, x: Tensor) -> Tensor:
         """How much each token counts in each summary: (batch, n, 1 + N). Eq. 2 has Uᵀ here."""
@@ -325,11 +336,16 @@ class SPC(nn.Module):
         return u.to(x.dtype)
 
 
-class Mean(SPC):
+class Mean(nn.Module):
     """Our control, which tells "the SVD helps" from "pooling helps": one token, equal weights."""
 
-    def pooling(self, x: Tensor) -> Tensor:
-        return torch.full_like(x[:, None, :, 0], 1 / x.shape[1])  # (batch, 1, 1 + N)
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, self.norm = config, nn.LayerNorm(config.dim, config.norm_eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        summary = self.norm(_to_pool(x, self.norm, self.config).mean(dim=1, keepdim=True))
+        return torch.cat([summary.to(x), x[:, 1:]], dim=1)  # (batch, 1 + N, C)
 
 
 class SSVA(nn.Module):
@@ -378,7 +394,7 @@ class IDRSVD(nn.Module):
 # Uᵀ X = Σ Vᵀ, and LayerNorm removes the σᵢ, so SPC's tokens are really the right singular vectors
 # vᵢ. A linear head does badly on those: whatever rewards vᵢ punishes -vᵢ, and no sign rule picks
 # the same way for every photo. But vᵢ vᵢᵀ has no sign. So from the last block's patch tokens X,
-# all three readouts give the head
+# three of our readouts give the head
 #
 #     V f(Σ) Vᵀ = f(σ₁) v₁ v₁ᵀ + f(σ₂) v₂ v₂ᵀ + ...
 #
@@ -390,52 +406,62 @@ class IDRSVD(nn.Module):
 # Information Helpful for Large-scale Visual Recognition?", ICCV 2017).
 
 
-class Subspace(nn.Module):
-    """f(σ) = σᵖ for the leading vectors, and 0 for the rest. By default p = 0, so each leading
-    direction counts once, and V Vᵀ is the projection onto the subspace that they span."""
+def beside_cls(cls: Tensor, wide: Tensor, config: Config) -> Tensor:
+    """What the head reads. Each part gets a fixed length, so that one learning rate suits both."""
+    return torch.cat([2 * F.normalize(cls), config.patch_weight * F.normalize(wide)], dim=1)
+
+
+class SecondOrder(nn.Module):
+    """What those three share. Each adds a `describe` method, from X (batch, N, C) to V f(Σ) Vᵀ P.
+
+    A C × C matrix would need a huge head, so we keep only what it does to P: 64 fixed, random,
+    orthonormal directions.
+    """
 
     projection: Tensor
-    sketch: Tensor
+    describe: Callable[..., Tensor]
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config = c = config
-        self.rank = min(c.subspace_rank, c.patches, c.dim)
-        self.register_buffer("sketch", _fixed_noise(c.patches, self.rank + 8))
-        # A C × C matrix would need a huge head, so we keep only what it does to 64 fixed, random,
-        # orthonormal directions P.
-        self.register_buffer("projection", torch.linalg.qr(_fixed_noise(c.dim, 64)).Q)
-        self.width = c.dim + self.projection.numel()
+        self.config = config
+        self.register_buffer("projection", torch.linalg.qr(_fixed_noise(config.dim, 64)).Q)
+        self.width = config.dim + self.projection.numel()
 
     def forward(self, x: Tensor) -> Tensor:
         cls, patches = x[:, 0], x[:, 1:]
         with torch.autocast(x.device.type, enabled=False):
             described = self.describe(patches).flatten(1)  # (batch, 64 C)
-        # [CLS] gets length 2 and the rest length 1, so that one learning rate suits both.
-        return torch.cat([2 * F.normalize(cls), F.normalize(described)], dim=1)
-
-    def describe(self, x: Tensor) -> Tensor:
-        """V Σᵖ Vᵀ P: (batch, N, C) -> (batch, C, 64)."""
-        c = self.config
-        if c.stop_gradient:
-            x = x.detach()
-        _, s, v = rsvd(x, self.rank, sketch=self.sketch, iterations=c.iterations)
-        # σᵖ soon overflows, so we clamp the weights' common factor σ₁ᵖ. `forward` divides it out.
-        s, p = s.clamp_min(1e-6), c.subspace_power
-        largest = s.detach().amax(dim=1, keepdim=True)
-        weights = (s / largest) ** p * (largest**p).clamp(1e-9, 1e17)
-        v, weights = v.to(x.dtype), weights.to(x.dtype)
-        return (v * weights[:, None]) @ (v.mT @ self.projection)  # never forms C × C
+        return beside_cls(cls, described, self.config)
 
 
-class Covariance(Subspace):
+class Covariance(SecondOrder):
     """f(σ) = σ², which is Xᵀ X. The strongest few directions drown out the others."""
 
     def describe(self, x: Tensor) -> Tensor:
-        return x.mT @ (x @ self.projection)
+        return x.mT @ (x @ self.projection)  # The bracket keeps us from forming C × C.
 
 
-class Whitened(Subspace):
+class Subspace(SecondOrder):
+    """f(σ) = (σ / σ₁)ᵖ for the leading vectors, and 0 for the rest. By default p = 0, so each
+    leading direction counts once, and V Vᵀ is the projection onto the subspace that they span."""
+
+    sketch: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.rank = min(config.subspace_rank, config.patches, config.dim)
+        self.register_buffer("sketch", _fixed_noise(config.patches, self.rank + 8))
+
+    def describe(self, x: Tensor) -> Tensor:
+        c = self.config
+        x = x.detach() if c.stop_gradient else x
+        _, s, v = rsvd(x, self.rank, sketch=self.sketch, iterations=c.iterations)
+        s, v = s.clamp_min(1e-6), v.to(x.dtype)  # A blank image would give 0 / 0.
+        weights = (s / s.amax(1, keepdim=True)) ** c.subspace_power  # (batch, n)
+        return (v * weights[:, None].to(v)) @ (v.mT @ self.projection)
+
+
+class Whitened(SecondOrder):
     """f(σ) = σ² / (σ² + λ): near 1 for every strong direction, and fading for the weak ones.
 
     Put X = U Σ Vᵀ into Xᵀ (X Xᵀ + λI)⁻¹ X, and U cancels to leave V f(Σ) Vᵀ. So it takes only a
@@ -454,6 +480,22 @@ class Whitened(Subspace):
         return (x.mT @ solved).to(self.projection)
 
 
+class Attentive(nn.Module):
+    """The strongest control, and SPC's natural rival: it pools under learned weights, where SPC
+    has the SVD's. Each of 16 queries learns what to look for, and sums the patches that match."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(torch.randn(16, config.dim))
+        self.config, self.width = config, 17 * config.dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        cls, patches = x[:, 0], x[:, 1:]
+        weights = (self.queries @ patches.mT / x.shape[-1] ** 0.5).softmax(-1)  # (batch, 16, N)
+        sums = weights @ patches  # eq. 2, with these weights for Uᵀ: (batch, 16, C)
+        return beside_cls(cls, sums.flatten(1), self.config)
+
+
 # To add a variant, write an `nn.Module` that takes a `Config`, and name it in one of these.
 # A pooling goes after `layer` blocks, and turns [CLS] and the patches into any number of tokens
 # followed by the patches. A readout turns the last tokens into `width` numbers for the head.
@@ -468,6 +510,7 @@ READOUTS: dict[str, Callable[[Config], Any]] = {
     "subspace": Subspace,
     "covariance": Covariance,
     "whitened": Whitened,
+    "attentive": Attentive,
 }
 # `cls` is the plain ViT and `cls8` has eight class tokens: the paper's baselines.
 VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS)
@@ -478,7 +521,7 @@ VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS)
 
 def preprocess(image: Image.Image, size: int = 224, crop: float = 0.875) -> Tensor:
     """A photo -> (3, size, size). A model answers well only to photos prepared as in its training,
-    so give its own `size` and `crop`.
+    so a trained one knows its own `size` and `crop`: call `model.preprocess(photo)`.
 
     PAPER-SILENT: the common recipe, the central 224 pixels of a photo resized to 256.
     """
@@ -504,11 +547,17 @@ def to_tensor(image: Image.Image) -> Tensor:
 
 # ---- Loading and checks. Nothing below changes the method. ----
 
-_MIRRORS = {
-    "TRANSPOSE": (5, 6, 7, 8),
-    "FLIP_LEFT_RIGHT": (2, 3, 6, 7),
-    "FLIP_TOP_BOTTOM": (3, 4, 7, 8),
-}
+
+class InputError(ValueError):
+    """A fault in a setting or a file. The commands print it as one line, with no traceback."""
+
+
+def _to_pool(x: Tensor, norm: nn.LayerNorm, config: Config) -> Tensor:
+    """The tokens as a pooling sums them. Another transformer may hand them over in 16 bits."""
+    x = x.to(norm.weight.dtype)
+    if config.normalize:  # Not in the paper. A row of zeros stands in for [CLS].
+        x = F.pad(F.layer_norm(x[:, 1:], x.shape[-1:]), (0, 0, 1, 0))
+    return x
 
 
 def _fixed_noise(*shape: int) -> Tensor:
@@ -527,34 +576,39 @@ def _class_tokens(token: Tensor, config: Config) -> Tensor:
     return token + 0.02 * _fixed_noise(1, 8, token.shape[-1]).to(token)
 
 
-def _count_front_tokens(config: Config) -> int:
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        x = _class_tokens(torch.zeros(1, 1, config.dim), config)
-        x = torch.cat([x, torch.zeros(1, config.patches, config.dim)], dim=1)
-        if config.has_module:
-            x = POOLINGS[config.variant](config).eval()(x)
-    return x.shape[1] - config.patches
-
-
 def as_seen(image: Image.Image) -> Image.Image:
-    """The upright, 8-bit RGB picture that a viewer shows, whatever the file holds."""
-    image.load()
-    turn = 1
-    with suppress(SyntaxError, ValueError):  # A viewer ignores a tag that it can't read.
-        # Phones store pixels sideways, with an EXIF tag from 1 to 8 that says how to turn them.
-        turn = image.getexif().get(ExifTags.Base.Orientation, 1)
-    _require(image.mode != "F", "floating-point pixels have no known range")
-    if image.mode.startswith("I"):  # 16 bits: `convert` would clip all above 255 to white.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    """The upright, 8-bit sRGB picture that a viewer shows, whatever the file holds."""
+    image = image.copy()
+    # Phones store pixels sideways, with an EXIF tag that says how to turn them.
+    with suppress(Exception):  # Pillow raises on an odd tag, but only after it has turned them.
+        ImageOps.exif_transpose(image, in_place=True)
+    profile = image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
     if image.has_transparency_data:  # What is transparent shows the white page behind it.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "RGB":
+    if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
-    for mirror, turns in _MIRRORS.items():  # Each of the eight turns is some of three mirrorings.
-        if turn in turns:
-            image = image.transpose(Image.Transpose[mirror])
-            image.info = {}  # The tag goes, so that nobody turns it again.
-    return image
+    if profile:  # It says which colours the numbers stand for. A viewer ignores a broken one.
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+    image.info = {}  # The tags go, so that nobody applies them twice.
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """White is 65,535 in 16 bits. But a sensor may use any part of that range, and scaling its
+    picture would leave only a few shades of grey."""
+    deep = np.asarray(image)
+    grey = (deep / 257).round()
+    flattened = len(np.unique(grey)) < min(66, len(np.unique(deep)))
+    _require(
+        image.mode != "F" and not flattened and 0 <= deep.min() <= deep.max() <= 65_535,
+        f"its pixels run from {deep.min()} to {deep.max()}, and nothing says which values are "
+        "black and white. Convert your photos to 8 bits, all by the same rule",
+    )
+    return Image.fromarray(grey.astype(np.uint8))
 
 
 class Inspection(NamedTuple):
@@ -566,21 +620,7 @@ class Inspection(NamedTuple):
     attention: Tensor | None  # (batch, T), where [CLS] or [SPC] looked in that block, if any
 
 
-def _load_backbone(model: SVDViT, state: dict[str, Tensor]) -> None:
-    own = model.state_dict()
-    new = {name: own[name] for name in own if name.startswith(("head.", "spc.", "readout."))}
-    state = {**state, "cls_token": _class_tokens(state["cls_token"], model.config), **new}
-    for name in sorted(own.keys() | state.keys()):
-        found = tuple(state[name].shape) if name in state else "absent"
-        wanted = tuple(own[name].shape) if name in own else "absent"
-        _require(
-            found == wanted,
-            f"the weights don't fit this model: {name} is {found} in them and {wanted} here",
-        )
-    model.load_state_dict(state)
-
-
-CHECKPOINT_VERSION = 2
+CHECKPOINT_VERSION = 3
 
 
 def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
@@ -595,7 +635,12 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
             file.seek(0)
             saved = torch.load(file, map_location="cpu", weights_only=True)  # never runs code
         except Exception as error:  # What a broken file raises depends on where it broke.
-            raise ValueError(f"{path} is damaged, or is not an SVD-ViT checkpoint.") from error
+            raise InputError(f"{path} is damaged, or is not an SVD-ViT checkpoint.") from error
+    return restore(saved, path)
+
+
+def restore(saved: Any, path: Path) -> tuple[SVDViT, dict[str, Any]]:
+    """`load_checkpoint`, for what has been read from `path` already."""
     _require(
         isinstance(saved, dict) and saved.get("format") == "svdvit",
         f"{path} is not an SVD-ViT checkpoint. Pretrained weights go to train.py --weights",
@@ -605,26 +650,29 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
         f"{path} has format version {saved.get('version')}, and this code reads up to "
         f"{CHECKPOINT_VERSION}. Update to a newer SVD-ViT",
     )
-    saved = {"hashes": {}, "learned": [], **saved}  # Version 1 knows its photos by name alone.
+    saved = {"hashes": {}, "learned": [], "origin": {}, "temperature": 1.0, **saved}
     try:
         with torch.device("meta"):  # Shapes only: the numbers come from the file.
             model = SVDViT(Config(**saved["config"]))
+        for unused in {"spc.sketch", "readout.sketch"} - model.state_dict().keys():
+            saved["model"].pop(unused, None)  # Versions 1 and 2 hold one where there is no SVD.
         model.load_state_dict(saved["model"], assign=True)
+        model.crop = saved["settings"]["crop"]
     except (KeyError, TypeError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged: its weights don't match its settings.") from error
+        raise InputError(f"{path} is damaged: its weights don't match its settings.") from error
     return model.eval(), saved
 
 
-def _require(condition: bool, problem: str) -> None:
+def _require(condition: Any, problem: str) -> None:
     if not condition:
-        raise ValueError(problem + ".")
+        raise InputError(problem + ".")
 
 
 def _check_config(c: Config) -> None:
     sizes = ("image_size", "patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")
     for name in (*sizes, "rank", "ssva_tokens", "sketch_size", "idrsvd_dim", "subspace_rank"):
         _require(getattr(c, name) > 0, f"{name} must be above 0, not {getattr(c, name)}")
-    for name in ("layer", "num_classes", "iterations", "subspace_power"):
+    for name in ("layer", "num_classes", "iterations", "subspace_power", "patch_weight"):
         _require(getattr(c, name) >= 0, f"{name} can't be negative")
     variants = ("cls", "cls8", *POOLINGS, *READOUTS)
     _require(c.variant in variants, f"variant {c.variant!r} is not one of {variants}")
@@ -634,7 +682,7 @@ def _check_config(c: Config) -> None:
         f"image_size {c.image_size} is not a multiple of patch_size {c.patch_size}",
     )
     _require(c.dim % c.heads == 0, f"dim {c.dim} can't be split in {c.heads} heads")
-    if c.has_module or c.layer != Config.layer:
+    if c.variant in POOLINGS or c.layer != Config.layer:
         _require(c.layer <= c.depth, f"layer {c.layer} is past the last block, {c.depth}")
     if c.variant.startswith("spc"):
         most = min(1 + c.patches, c.dim)

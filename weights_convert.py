@@ -12,7 +12,8 @@ one linear map. So the step folds into its neighbour.
 A tensor that is silently left out gives a model that runs and is merely worse. So every tensor
 is either renamed or dropped by name, and anything else is an error.
 
-Read from top to bottom. train.py calls `load_pretrained` by itself; to keep a converted copy:
+Read `convert` and the steps below it. Then `build` puts the result into a model, which train.py
+does by itself. To keep a converted copy:
 
     python weights_convert.py [SOURCE] --out FILE
 """
@@ -20,7 +21,8 @@ Read from top to bottom. train.py calls `load_pretrained` by itself; to keep a c
 import argparse
 import math
 import re
-from dataclasses import replace
+from collections import OrderedDict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,49 +31,57 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support import weight_configs, weight_files
-from support.console import plain_errors
+from support.console import UserError, note, plain_errors, say
 from support.files import atomic, user_path
-from svdvit import Config, SVDViT
+from svdvit import Config, InputError, SVDViT, restore
+
+SHAPE = ("patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")  # what weights decide
+_BASE = {name: getattr(Config, name) for name in SHAPE}  # ViT-B/16
+_OURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)  # the mean and std that turn [0, 1] into our [-1, 1]
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_NAMED = {  # the shape of each, and the pixels that it expects
+    "in21k": (_BASE, _OURS),
+    "augreg": (_BASE | {"norm_eps": 1e-6}, _OURS),
+    "dinov2-small": (
+        _BASE | {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-6},
+        _IMAGENET,
+    ),
+}
 
 
-def load_pretrained(
-    config: Config, source: str | Path = "in21k", classes: list[str] | None = None
-) -> SVDViT:
-    """A model whose backbone is pretrained. `source` is in21k, augreg, dinov2-small or a file.
+@dataclass
+class Weights:
+    """What is known of some weights. Tensors don't show the heads, the epsilon or the input."""
 
-    The weights set the model's shape, wherever `config` has left that at its default. The head and
-    pooling are new, unless `source` is a run's checkpoint with the same `classes` or variant.
-    """
-    weights = _converted(source)
-    config = replace(config, **weight_configs.fit(weights, config, source))
-    positions = _resize_positions(weights.tensors["pos_embed"], config)
-    model = SVDViT(config)
-    model.load_backbone({**weights.tensors, "pos_embed": positions})
-    if weights.run:
-        weight_files.carry_over(model, weights.run, classes)
-    return model
+    source: str
+    shape: dict[str, Any]  # as much of SHAPE as we know
+    pixels_known: bool = True
+    state: dict[str, Tensor] = field(default_factory=dict)  # the backbone, under our names
+    run: dict[str, Any] = field(default_factory=dict)  # the checkpoint, if train.py wrote the file
 
 
-def convert(source: str | Path = "in21k") -> dict[str, Tensor]:
+def convert(source: str) -> Weights:
     """The backbone in `source`, under our names, expecting pixels in [-1, 1]."""
-    return weight_files.state_dict(_converted(source))
+    path, run = weight_files.locate(source), {}
+    content = weight_files.read_file(path)
+    if content.get("format") == "svdvit":
+        model, run = restore(content, path)
+        content = {k: v for k, v in run["model"].items() if not k.startswith(("spc.", "readout."))}
+        stated, pixels = {name: getattr(model.config, name) for name in SHAPE}, _OURS
+    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # `main` wrote it.
+        stated, pixels = notes["shape"], notes["pixels"]
+    else:
+        stated, pixels = _NAMED.get(source) or weight_configs.read_configs(path.parent)
 
-
-def shape_of(source: str | Path) -> dict[str, Any]:
-    """The fields of `Config` that these weights decide. Nothing is downloaded to find out."""
-    return weight_files.SHAPES.get(str(source)) or _converted(source).shape
-
-
-def _converted(source: str | Path) -> weight_configs.Weights:
-    weights = weight_files.read(source)
-    state = _rename(weights.tensors, source)
+    state = _rename(weight_files.unwrapped(content, path), source)
+    if "blocks.0.ls1.gamma" in state:  # LayerScale marks DINOv2.
+        stated, pixels = {"norm_eps": 1e-6} | stated, pixels or _IMAGENET
     _join_qkv(state)
     _fold_layer_scale(state)
-    _check_whole(state, source)
-    shape = weight_configs.measure(state, weights.shape, source)
-    if weights.pixels:
-        _fold_pixel_range(state, *weights.pixels)
-    return replace(weights, tensors=state, shape=shape)
+    shape = _measure(state, stated, source)
+    if pixels:
+        _fold_pixel_range(state, *pixels)
+    return Weights(source, shape, bool(pixels), state, run)
 
 
 # Our name for each part, which is timm's, and then the others that it goes by: in Hugging Face's
@@ -118,7 +128,7 @@ def _rename(tensors: dict[str, Tensor], source: object) -> dict[str, Tensor]:
             continue
         ours = _RENAMES.get(part, "").replace("#", f"blocks.{block}") + _ENDINGS[ending]
         if part not in _RENAMES or ours in state or not tensor.is_floating_point():
-            raise ValueError(f"{source} holds {name}, which has no place in a plain ViT.")
+            raise UserError(f"{source} holds {name}, which has no place in a plain ViT.")
         if "/" in name:
             tensor = _from_flax(ours, tensor)
         state[ours] = tensor.float().contiguous()
@@ -182,16 +192,103 @@ def _resize_positions(positions: Tensor, config: Config) -> Tensor:
     return torch.cat([positions[:, :1], grid.flatten(2).mT], dim=1)  # (1, 1 + new², C)
 
 
-def _check_whole(state: dict[str, Tensor], source: object) -> None:
-    """The names must be exactly those of a ViT with as many blocks as the file mentions."""
-    blocks = {name.split(".")[1] for name in state if name.startswith("blocks.")}
+def _measure(state: dict[str, Tensor], stated: dict[str, Any], source: str) -> dict[str, Any]:
+    """The shape that the tensors show, with what else is stated of them. Their names must be
+    exactly those of a ViT with as many blocks as the file mentions."""
+    depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
     with torch.device("meta"):  # Names and shapes only, with no numbers.
-        model = SVDViT(Config(variant="cls", depth=max(1, len(blocks)), num_classes=0))
+        model = SVDViT(Config(variant="cls", depth=max(1, depth), num_classes=0))
     if odd := model.state_dict().keys() ^ state.keys():
-        raise ValueError(f"{source} is not a whole, plain ViT: {min(odd)} is missing or misplaced.")
+        raise UserError(f"{source} is not a whole, plain ViT: {min(odd)} is missing or misplaced.")
+    dim, channels, patch_size, _ = state["patch_embed.proj.weight"].shape
+    if channels != 3:
+        raise UserError(f"{source} has num_channels {channels}, and only RGB weights fit.")
+    ratio = len(state["blocks.0.mlp.fc1.weight"]) // dim
+    shape = {"patch_size": patch_size, "dim": dim, "depth": depth, "mlp_ratio": ratio}
+    for name, value in shape.items():
+        if stated.get(name, value) not in (value, [value, value]):  # A patch has two sides.
+            raise UserError(
+                f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
+                "Put the weights in a folder of their own, with their own config files."
+            )
+    return stated | shape
 
 
-@plain_errors()
+# ---- From weights to a model ----
+
+
+def load_pretrained(
+    config: Config, source: str | Path = "in21k", classes: list[str] | None = None
+) -> SVDViT:
+    """A model whose backbone is pretrained. `source` is in21k, augreg, dinov2-small or a file.
+    The weights set the model's shape, wherever `config` has left that at its default."""
+    weights = convert(str(source))
+    asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != _BASE[name]}
+    return build(replace(config, **shape_for(weights, asked)), weights, classes)
+
+
+def look_up(source: str) -> Weights:
+    """`convert`, but named weights wait for `build`, so that no download comes before a check."""
+    if source in _NAMED:
+        return Weights(source, _NAMED[source][0])
+    return Weights(source, {}) if source == "none" else convert(source)
+
+
+def shape_for(weights: Weights, asked: dict[str, Any]) -> dict[str, Any]:
+    """The weights' shape, completed by what was asked for. A contradiction is an error."""
+    for name, value in weights.shape.items():
+        # Another epsilon is a choice, not a misfit. The default one would only be an oversight.
+        chosen = name == "norm_eps" and asked.get(name) != Config.norm_eps
+        if asked.get(name, value) != value and not chosen:
+            raise UserError(
+                f"the {weights.source} weights have {name} {value}, not {asked[name]}, so they "
+                "don't fit. Leave that setting out, or use other --weights."
+            )
+    shape = weights.shape | {name: asked[name] for name in SHAPE if name in asked}
+    if weights.shape and "heads" not in shape:
+        if shape["dim"] % 64:
+            raise UserError(f"nothing says how many heads {weights.source} has. Give --heads.")
+        shape["heads"] = shape["dim"] // 64  # as in nearly every published ViT
+    return _BASE | shape
+
+
+def build(config: Config, weights: Weights, classes: list[str] | None = None) -> SVDViT:
+    """A model with these weights. Its pooling and head are new, unless an earlier run's fit."""
+    model = SVDViT(config)
+    if weights.source == "none":
+        return model
+    state = weights.state or convert(weights.source).state
+    model.load_backbone(state | {"pos_embed": _resize_positions(state["pos_embed"], config)})
+    assumed = [f"{name} {getattr(config, name)}" for name in SHAPE if name not in weights.shape]
+    assumed += [] if weights.pixels_known else ["pixels scaled to [-1, 1]"]
+    if assumed:
+        note(f"no config file beside {weights.source} says, so we assume {', '.join(assumed)}.")
+    if weights.run:
+        _carry_over(model, weights.run, classes)
+    return model
+
+
+def _carry_over(model: SVDViT, run: dict[str, Any], classes: list[str] | None) -> None:
+    """Keep the pooling or readout if the variant is the same, and the head if the classes are."""
+    own, kept = model.state_dict(), ["backbone"]
+    for part, prefixes, matches in (
+        ("pooling", ("spc.", "readout."), run["config"]["variant"] == model.config.variant),
+        ("head", "head.", run["classes"] == classes),
+    ):
+        # A sketch is not learned, and its size follows the image's.
+        names = [
+            name for name in run["model"] if name.startswith(prefixes) and "sketch" not in name
+        ]
+        fits = all(name in own and own[name].shape == run["model"][name].shape for name in names)
+        if matches and names and fits:
+            scale = run["temperature"] if part == "head" else 1  # Training goes on without it.
+            own |= {name: scale * run["model"][name] for name in names}
+            kept.append(part)
+    model.load_state_dict(own)
+    say(f"Starting from the earlier run's {', '.join(kept)}")
+
+
+@plain_errors(InputError)
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Convert ViT weights to a plain state dict.")
     sources = "in21k, augreg, dinov2-small or a file (default: in21k)"
@@ -201,8 +298,13 @@ def main(argv: list[str] | None = None) -> None:
     if args.out.exists():
         raise FileExistsError(f"{args.out} exists. Remove it, or choose another --out.")
     if args.out.suffix.lower() in (".safetensors", ".npz"):
-        raise ValueError(f"we write PyTorch's format, not {args.out.suffix}. End --out in .pt.")
-    state = convert(args.source)
+        raise UserError(f"we write PyTorch's format, not {args.out.suffix}. End --out in .pt.")
+    weights = convert(args.source)
+    # What else we know rides in PyTorch's own notes on a state dict, so that the copy is not
+    # converted a second time by the config files beside it.
+    state: Any = OrderedDict(weights.state)
+    pixels = _OURS if weights.pixels_known else None
+    state._metadata = {"svdvit": {"shape": weights.shape, "pixels": pixels}}
     with atomic(args.out) as file:
         torch.save(state, file)
     print(f"Wrote {len(state)} tensors to {args.out}")

@@ -1,5 +1,5 @@
-# What the paper lacks: plain pooling in the SVD's place, and SPC with our sign rule.
-# The cls runs are Table 2's, and are not repeated if that grid has run into the same --out.
+# What the paper lacks: plain pooling in the SVD's place, and SPC with and without a sign rule.
+# The runs that Table 2 has too are not repeated, if that grid has run into the same --out.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
 eval_every: 10
 save_every: 10
@@ -7,4 +7,4 @@ dataset: [cub, aircraft, cars, food101, cifar100]
 runs:
   - {variant: cls}
   - {variant: mean, layer: [9, 10, 11], baseline: true}
-  - {variant: spc, layer: [9, 10, 11]}
+  - {variant: spc, layer: [9, 10, 11], signs: [sum, solver]}

@@ -1,6 +1,4 @@
 # The paper's Table 1: where should SPC go? CUB-200-2011, with the default recipe.
-# The paper takes the signs that its solver gives, so this does too.
-signs: solver
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
 eval_every: 10
 save_every: 10

@@ -1,6 +1,14 @@
-"""Studies built on the six scripts. Run each as `python -m experiments.NAME --help`."""
+"""Studies built on the six scripts. Run each as `python -m experiments.NAME --help`.
 
-from importlib.util import find_spec
+    tables      a grid of runs over several seeds
+    report      paired comparisons of a grid's runs, or of any others
+    curves      a run's loss and accuracy
+    heatmaps    pictures of singular vectors and attention
+    foreground  how much of those falls on the object
+    fidelity    the randomized SVD against the exact one
+    benchmark   time and memory
+    tutorial    the tutorial's figures, from its own code
 
-if find_spec("matplotlib") is None:
-    raise SystemExit("error: the experiments draw with matplotlib: pip install matplotlib")
+They share `intervals`, `markdown`, `mask` and `models`. The tutorial draws with `pictures` and
+`diagram`.
+"""

@@ -10,24 +10,53 @@ one ratio. The tables show the median ratio and its quartiles. Weights and image
 import argparse
 import itertools
 import platform
-from collections.abc import Callable
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
+from torchvision import datasets, transforms
 
-from experiments import loader
+import data
 from experiments.markdown import table
-from experiments.timing import Jobs, race, ratio
 from rsvd import rsvd
-from settings import Settings
 from support import hardware
-from support.console import plain_errors
-from svdvit import Config, SVDViT
+from support.console import UserError, plain_errors, progress
+from svdvit import Config, InputError, SVDViT
+from train import Settings
+
+Jobs = Mapping[str, Callable[[], object]]
+PHOTO = Path(__file__).parent.parent / "docs" / "cat.jpg"
+# For the loader: a size, its grain, and how many photos make a round.
+CASES = [((4000, 3000), 4, 2), ((4000, 3000), 0, 2), ((500, 375), 4, 64)]
+
+
+def race(
+    jobs: Jobs, rounds: int, device: torch.device, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, np.ndarray]:
+    """Each job's seconds in each round, in a rotating order, after a round of warm-up."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for turn in progress(range(rounds + 1), "timing"):
+        for name in np.roll(list(jobs), turn):
+            began = clock()
+            jobs[name]()
+            torch.get_device_module(device).synchronize()
+            times[name].append(clock() - began)
+    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+
+
+def ratio(times: np.ndarray, reference: np.ndarray) -> str:
+    """The median over rounds, with its quartiles."""
+    low, middle, high = np.percentile(times / reference, [25, 50, 75])
+    return f"{middle:.3f} ({low:.2f} to {high:.2f})"
 
 
 def _peak_bytes(job: Callable[[], object], device: torch.device) -> int:
@@ -109,7 +138,49 @@ def _solvers(args: argparse.Namespace, device: torch.device) -> str:
     return table([title, "ms", "Speed-up", "Peak MB", "Energy missed"], rows)
 
 
-@plain_errors()
+def enlarged(photo: Image.Image, size: tuple[int, int], grain: int = 4) -> Image.Image:
+    """Grain, like a sensor's, makes the JPEG as large as a camera's, and as slow to read."""
+    pixels = np.asarray(photo.resize(size, Image.Resampling.BICUBIC))
+    noise = grain * np.random.default_rng(0).standard_normal((*pixels.shape[:2], 1), np.float32)
+    return Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8))
+
+
+def _loaders(rounds: int, image_size: int) -> str:
+    resize = transforms.Resize(round(image_size / 0.875))
+    crops = {
+        "central": [resize, transforms.CenterCrop(image_size)],
+        "random": [transforms.RandomResizedCrop(image_size), transforms.RandomHorizontalFlip()],
+    }
+    scaling = [transforms.ToTensor(), transforms.Normalize(0.5, 0.5)]
+    rows = []
+    for size, grain, photos in CASES:
+        with tempfile.TemporaryDirectory() as root:
+            (path := Path(root, "cat", "cat.jpg")).parent.mkdir()
+            enlarged(data.read_image(PHOTO), size, grain).save(path, quality=90)
+            for crop, steps in crops.items():
+                theirs = datasets.ImageFolder(root, transforms.Compose(steps + scaling))
+                ours = data.Photos(data.load(root)[0], image_size, 0.875, crop == "random")
+                jobs = {
+                    "theirs": partial(_load, theirs, photos, itertools.count()),
+                    "ours": partial(_load, ours, photos, itertools.count()),
+                }
+                times = race(jobs, rounds, torch.device("cpu"), time.process_time)
+                each = [f"{1000 * np.median(t) / photos:.1f}" for t in times.values()]
+                name = f"{size[0]} × {size[1]}, {path.stat().st_size / 1e6:.2f} MB"
+                rows.append([name, crop, *each, ratio(times["theirs"], times["ours"])])
+    return table(["Photo", "Crop", "ImageFolder, CPU ms", "Ours, CPU ms", "Speed-up"], rows)
+
+
+def _load(dataset: Any, photos: int, seeds: Iterator[int]) -> None:
+    """With the same seeds, both datasets draw the same crops."""
+    tensors = []
+    for seed in itertools.islice(seeds, photos):
+        torch.default_generator.manual_seed(seed)
+        tensors.append(dataset[(0, seed) if isinstance(dataset, data.Photos) else 0][0])
+    torch.stack(tensors)
+
+
+@plain_errors(InputError, smaller="--batch-size or --matrices")
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Time SVD-ViT beside timm's plain ViT.")
     add = parser.add_argument
@@ -118,19 +189,20 @@ def main(argv: list[str] | None = None) -> None:
     add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    precisions = ("float32", "bfloat16", "float16")
-    add("--precision", choices=precisions, help="of matrix products (default: as train.py)")
+    add(
+        "--precision", choices=hardware.PRECISIONS, help="of matrix products (default: as train.py)"
+    )
     parts = ("models", "svd", "loader")
     add("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     args = parser.parse_args(argv)
     if "models" in args.only and find_spec("timm") is None:
-        raise ValueError("the benchmark compares with timm: pip install timm")
+        raise UserError("the benchmark compares with timm: pip install timm")
     device = hardware.pick_device(args.device)
     device = torch.device("cpu") if device.type == "mps" else device
     if args.batch_size is None:
         args.batch_size = 128 if device.type == "cuda" else 8
     if min(args.batch_size, args.matrices, args.rounds) < 1:
-        raise ValueError("--batch-size, --matrices and --rounds must be above 0.")
+        raise UserError("--batch-size, --matrices and --rounds must be above 0.")
     Settings(image_size=args.image_size)  # for its checks
     precision = args.precision or hardware.native_precision(device)
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
@@ -147,7 +219,7 @@ def main(argv: list[str] | None = None) -> None:
         print(_solvers(args, device), flush=True)
     if "loader" in args.only:
         torch.set_num_threads(1)  # as in a loader's worker
-        print(loader.compare(args.rounds, args.image_size))
+        print(_loaders(args.rounds, args.image_size))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+from experiments.pictures import Figure
 from support.console import plain_errors
 from support.files import user_path
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from experiments import pictures
@@ -10,7 +9,7 @@ from experiments import pictures
 
 def draw(image: Tensor, x: Tensor, u: Tensor) -> None:
     """`image` is the model's input, `x` its tokens (T, C), and `u` their vectors (T, n)."""
-    figure = Figure(figsize=(9, 5.4))
+    figure = pictures.Figure(figsize=(9, 5.4))
     page = figure.add_axes((0, 0, 1, 1), xlim=(0, 90), ylim=(0, 54))
     page.axis("off")
 

@@ -13,14 +13,11 @@ import torch
 from torch import Tensor
 
 import data
-from cache import frozen_tokens
 from experiments import models
 from experiments.markdown import table
 from rsvd import SIGN_RULES, rsvd
-from support.console import plain_errors
-from support.files import user_path
-from support.hardware import native_precision
-from svdvit import SPC, SVDViT
+from support.console import UserError, plain_errors
+from svdvit import SPC, InputError, SVDViT
 
 
 def _accuracy(u: Tensor, x: Tensor) -> list[str]:
@@ -43,35 +40,33 @@ def _flips(x: Tensor, nudged: Tensor, sketch: Tensor, rule: str) -> float:
     return float((cosines[cosines.abs() > 0.9] < 0).float().mean())
 
 
-@plain_errors()
+@plain_errors(InputError)
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Compare the randomized SVD with the exact one.")
     add = parser.add_argument
     add("--dataset", default="cub", help="as in train.py (default: cub)")
     add("--data-dir", default="data", help="as in train.py (default: data)")
-    add("--cache-dir", type=user_path, default="cache", help="as in train.py (default: cache)")
     add("--count", type=int, default=128, help="how many images (default: 128)")
     add("--checkpoint", action="extend", nargs="+", help="models (default: pretrained, layer 11)")
     models.add_weights_flag(parser)
     args = parser.parse_args(argv)
     if args.count < 1:
-        raise ValueError("--count must be above 0.")
+        raise UserError("--count must be above 0.")
     split = data.load(args.dataset, args.data_dir)[0]
-    split = split.subset(range(0, len(split), max(1, len(split) // args.count))[: args.count])
+    chosen = range(0, len(split), max(1, len(split) // args.count))[: args.count]
 
     def tokens(model: SVDViT, crop: float) -> Tensor:
-        photos = data.Photos(split, model.config.image_size, crop)
-        precision = native_precision(torch.device("cpu"))
-        cached = frozen_tokens(model, photos, model.config.layer, precision, args.cache_dir)
-        return torch.stack([cached[i, None][0] for i in range(len(split))])
+        batches = data.Loader(data.Photos(split, model.config.image_size, crop), chosen, 4).epoch()
+        blocks = torch.nn.Sequential(*model.blocks[: model.config.layer])
+        return torch.cat([blocks(model.embed(images)) for images, _ in batches])
 
     rows = []
     for subject in models.load(args.checkpoint, args.weights, variant="spc"):
         spc, c = subject.model.spc, subject.model.config
-        if not isinstance(spc, SPC) or c.variant == "mean" or c.normalize:
-            raise ValueError(f"{subject.name} takes no SVD of its raw tokens between two blocks.")
-        x = tokens(subject.model, subject.crop)
+        if not isinstance(spc, SPC) or c.normalize:
+            raise UserError(f"{subject.name} takes no SVD of its raw tokens between two blocks.")
+        x = tokens(subject.model, subject.model.crop)
         modules = {str(subject.saved["settings"]["seed"]) if subject.saved else "untrained": spc}
         if spc.idrsvd is not None:  # Its sketch holds a product with X before it learns anything.
             torch.manual_seed(0)
@@ -81,7 +76,7 @@ def main(argv: list[str] | None = None) -> None:
             rows.append([c.variant, seed, str(c.sketch_size), str(c.iterations), *figures])
     header = ["Model", "Seed", "Columns", "Iterations", "Energy, worst image"]
     header += ["Median cosine of each vector", "Largest error in U^T U"]
-    print(f"{len(split)} training images.\n\n{table(header, rows)}")
+    print(f"{len(chosen)} training images.\n\n{table(header, rows)}")
 
     if not args.checkpoint:
         nudged = tokens(subject.model, 225 / 256)

@@ -17,28 +17,119 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image, ImageDraw
 from torch import Tensor
 
-from experiments import mask, models, scenes
+import data
+from experiments import mask, models
 from experiments.intervals import mean_interval
 from experiments.markdown import table
-from experiments.measures import auc, best_auc, controlled, iou, share
-from experiments.scenes import Pair, Scenes, booleans
 from support import hardware
-from support.console import plain_errors, progress
+from support.console import UserError, plain_errors, progress
+from support.datasets import cub_table
 from support.files import user_path
+from support.layouts import list_images, text
 from support.run_folder import PORTABLE
-from svdvit import SVDViT, to_tensor
+from support.shapes import draw_shape
+from svdvit import InputError, SVDViT, center_crop, preprocess
 
 _ARTIFACT = 4  # A token this many times the median length is an artifact.
 _LONGEST = "longest token ÷ median"  # the one measure that is not a percentage
 _Figures = dict[tuple[int | None, str], dict[str, Tensor]]  # (layer, measure): column: per image
-_View = Callable[[int], Pair]
+_Pair = tuple[Image.Image, Image.Image]  # a photo and its mask, where 255 is foreground
+_Scene = tuple[Callable[[], _Pair], str | None]  # how to read a pair, and its class if it has one
+_View = Callable[[int], tuple[Image.Image, Tensor]]  # the same as a model sees it, by its number
+
+
+# ---- Photos whose true foreground is known ----
+
+
+def from_folders(images: Path, masks: Path) -> list[_Scene]:
+    def read(photo: Path, truth: Path) -> _Pair:
+        values = np.asarray(data.read_image(truth)).max(axis=2)
+        inside = values > values.max() / 2  # Some tools save foreground as 255, and others as 1.
+        return data.read_image(photo), Image.fromarray(inside).convert("L")
+
+    by_name, scenes = defaultdict(list), list[_Scene]()
+    for path in list_images(masks):
+        by_name[text(str(path.relative_to(masks).with_suffix("")))].append(path)
+    for path in list_images(images):
+        found = by_name[text(str(path.relative_to(images).with_suffix("")))]
+        if len(found) != 1:
+            raise UserError(f"{path} needs one mask of its name in {masks}, not {len(found)}.")
+        scenes.append((partial(read, path, found[0]), None))
+    return scenes
+
+
+def from_dataset(name: str, data_dir: str) -> list[_Scene]:
+    def bird(path: Path) -> _Pair:
+        photo = data.read_image(path)
+        x, y, width, height = map(float, box_of[path].split())
+        box = Image.new("L", photo.size)
+        ImageDraw.Draw(box).rectangle((x, y, x + width - 1, y + height - 1), 255)
+        return photo, box
+
+    test = data.load(name, data_dir)[1]
+    assert test is not None
+    if name == "cub":
+        folder = user_path(data_dir) / "CUB_200_2011"
+        files, boxes = cub_table(folder, "images"), cub_table(folder, "bounding_boxes")
+        box_of = {folder / "images" / files[i]: box for i, box in boxes.items()}
+    read: Any = bird if name == "cub" else draw_shape
+    return [
+        (partial(read, x), test.classes[i]) for x, i in zip(test.sources, test.labels, strict=True)
+    ]
+
+
+# ---- How well maps (images, N) agree with a region: one number per image ----
+
+
+def share(maps: Tensor, region: Tensor) -> Tensor:
+    return (maps * region).sum(-1) / maps.sum(-1)
+
+
+def auc(maps: Tensor, region: Tensor) -> Tensor:
+    """The chance that a foreground patch outranks a background one; NaN if either is absent."""
+    inside = region > 0.5
+    ordered, maps = maps.sort(-1).values.contiguous(), maps.contiguous()
+    ranks = (torch.searchsorted(ordered, maps) + torch.searchsorted(ordered, maps, right=True)) / 2
+    n = inside.sum(-1)
+    pairs = n * (inside.shape[-1] - n)
+    return torch.where(pairs > 0, ((ranks * inside).sum(-1) - n**2 / 2) / pairs, math.nan)
+
+
+def best_auc(u: Tensor, region: Tensor) -> Tensor:
+    """An oracle: the true mask picks the best of the vectors (images, N, n), and its sign."""
+    each = torch.stack([auc(vector, region) for vector in u.unbind(-1)])
+    return torch.maximum(each, 1 - each).amax(0)
+
+
+def iou(found: Tensor, truth: Tensor) -> float:
+    union = int((found | truth).sum())
+    return int((found & truth).sum()) / union if union else 1.0
+
+
+def controlled(
+    measure: Callable[[Tensor, Tensor], Tensor], maps: Tensor, region: Tensor
+) -> dict[str, Tensor]:
+    bump = mask.center_prior(math.isqrt(maps.shape[1])).expand(region.shape)
+    bump = bump[..., None] if maps.ndim == 3 else bump
+    versions = {
+        "value": maps,
+        "chance": torch.ones_like(bump),
+        "centre": bump,
+        "other": maps.roll(len(maps) // 2, 0),
+    }
+    return {column: measure(version, region) for column, version in versions.items()}
+
+
+# ---- Measuring a model ----
 
 
 def _observe(
@@ -48,15 +139,15 @@ def _observe(
     c, device = model.config, model.pos_embed.device
     mask_layer = mask.mask_layer(c) if args.mask_layer is None else args.mask_layer
     if not 0 <= mask_layer <= c.depth or args.mask_rank < 1 or args.mask_rounds < 0:
-        raise ValueError(f"the mask needs a layer from 0 to {c.depth}, a rank, and rounds from 0.")
+        raise UserError(f"the mask needs a layer from 0 to {c.depth}, a rank, and rounds from 0.")
     kept: dict[Any, list[Tensor]] = defaultdict(list)
     for batch in progress(torch.arange(count).split(4), "maps"):
         pairs = [view(i) for i in batch.tolist()]
         for _, truth in pairs:
-            region = F.adaptive_avg_pool2d(booleans(truth)[None].float(), math.isqrt(c.patches))
+            region = F.adaptive_avg_pool2d(truth[None].float(), math.isqrt(c.patches))
             kept["region"].append(region.flatten(1))
         with hardware.autocast(device, precision):
-            images = torch.stack([models.whole(photo, c.image_size) for photo, _ in pairs])
+            images = torch.stack([preprocess(photo, c.image_size, 0) for photo, _ in pairs])
             layers = list(model.inspect_all(images.to(device)))
             kept["logits"].append(model.finish(layers[-1].tokens, c.depth).float().cpu())
         patches = layers[mask_layer].tokens[:, -c.patches :]
@@ -88,7 +179,7 @@ def _layer_figures(got: dict[Any, Tensor], layer: int) -> _Figures:
 def _mask_figures(scores: Tensor, view: _View) -> _Figures:
     ious, bump = [], mask.center_prior(math.isqrt(scores.shape[1]))
     for i, score in enumerate(scores):
-        truth = booleans(view(i)[1])
+        truth = view(i)[1]
         height, width = truth.shape
         found = (
             mask.to_mask(score, height, width),
@@ -101,73 +192,57 @@ def _mask_figures(scores: Tensor, view: _View) -> _Figures:
     return {(None, "mask IoU"): dict(zip(columns, torch.tensor(ious).T, strict=True))}
 
 
-def _accuracy_figures(
-    model: SVDViT, view: _View, labels: Tensor, logits: Tensor, precision: str
-) -> _Figures:
-    versions = {"accuracy": logits}
-    for whose, same_class in ("its own", True), ("another", False):
-        name = f"accuracy on {whose} class's background"
-        versions[name] = _swapped(model, view, labels, same_class, precision)
-    chance = torch.full(labels.shape, 1 / model.config.num_classes)
-    return {
-        (None, name): {"value": (values.argmax(1) == labels).float(), "chance": chance}
-        for name, values in versions.items()
-    }
-
-
-def _swapped(
-    model: SVDViT, view: _View, labels: Tensor, same_class: bool, precision: str
-) -> Tensor:
-    """Logits with each object pasted on another image's background. Pasting leaves seams, and a
-    swap within the class shows what those alone cost."""
-    rng, device, logits = np.random.default_rng(0), model.pos_embed.device, []
-    for batch in progress(torch.arange(len(labels)).split(4), "swaps"):
-        pasted = []
-        for i in batch.tolist():
-            donors = [j for j in np.flatnonzero((labels == labels[i]) == same_class) if j != i]
-            pasted.append(to_tensor(scenes.paste(view(i), view(int(rng.choice(donors or [i]))))))
-        with hardware.autocast(device, precision):
-            logits.append(model(torch.stack(pasted).to(device)).float().cpu())
-    return torch.cat(logits)
-
-
-def _measure(subject: models.Subject, photos: Scenes, args: argparse.Namespace) -> _Figures:
+def _measure(subject: models.Subject, photos: list[_Scene], args: argparse.Namespace) -> _Figures:
     device = hardware.pick_device(args.device)
     model, saved = subject.model.to(device), subject.saved
     precision = hardware.native_precision(device)
     if saved:
         precision = hardware.pick_precision(saved["precision"], device)
-    view = partial(photos.view, size=model.config.image_size, crop=subject.crop)
+
+    def view(index: int) -> tuple[Image.Image, Tensor]:
+        """A data set's images are cropped as in evaluation; a folder's are kept whole."""
+        photo, truth = photos[index][0]()
+        if args.dataset:
+            photo, truth = (
+                center_crop(x, model.config.image_size, model.crop) for x in (photo, truth)
+            )
+        return photo, torch.from_numpy(np.asarray(truth) > 127)
+
     got = _observe(model, view, len(photos), precision, args)
 
     figures: _Figures = {}
     for layer in range(model.config.depth + 1):
         figures |= _layer_figures(got, layer)
     figures |= _mask_figures(got["score"], view)
-    if saved and photos.classes and set(photos.classes) <= set(saved["classes"]):
-        labels = torch.tensor([saved["classes"].index(name) for name in photos.classes])
-        figures |= _accuracy_figures(model, view, labels, got["logits"], precision)
+    if saved and {name for _, name in photos} <= set(saved["classes"]):
+        labels = torch.tensor([saved["classes"].index(name) for _, name in photos])
+        right = (got["logits"].argmax(1) == labels).float()
+        chance = torch.full_like(right, 1 / model.config.num_classes)
+        figures[None, "accuracy"] = {"value": right, "chance": chance}
     return figures
 
 
 # ---- The report ----
 
 
-def _summarize(results: dict[str, list[_Figures]]) -> list[dict[str, Any]]:
+def _summarize(results: dict[str, dict[Any, _Figures]]) -> list[dict[str, Any]]:
+    """`results` has each model's figures by seed."""
+
     def interval(values: Tensor) -> list[float | None]:
         values = values[:, values.isfinite().all(0)]
         pair = mean_interval(values.numpy()) if values.numel() else (math.nan, math.nan)
         return [round(x, 4) if math.isfinite(x) else None for x in pair]
 
-    def stack(seeds: list[_Figures], key: Any, column: str) -> Tensor:
-        return torch.stack([seed[key][column] for seed in seeds])
+    def stack(model: dict[Any, _Figures], seeds: Any, key: Any, column: str = "value") -> Tensor:
+        return torch.stack([model[seed][key][column] for seed in seeds])
 
     rows, first = [], next(iter(results.values()))
     for name, seeds in results.items():
-        for key, columns in seeds[0].items():
-            tables = {column: stack(seeds, key, column) for column in columns}
-            if seeds is not first and key in first[0] and len(first) == len(seeds):
-                tables["minus first"] = tables["value"] - stack(first, key, "value")
+        shared = [] if seeds is first else [seed for seed in seeds if seed in first]
+        for key, columns in next(iter(seeds.values())).items():
+            tables = {column: stack(seeds, seeds, key, column) for column in columns}
+            if shared and key in first[shared[0]]:
+                tables["minus first"] = stack(seeds, shared, key) - stack(first, shared, key)
             row = {"model": name, "seeds": len(seeds), "layer": key[0], "measure": key[1]}
             rows.append(row | {column: interval(values) for column, values in tables.items()})
     return rows
@@ -190,22 +265,21 @@ def _markdown(rows: list[dict[str, Any]]) -> str:
     return table(["Measure (%)", "Layer", "Model", *map(str.capitalize, columns)], lines)
 
 
-def _chosen_scenes(args: argparse.Namespace) -> Scenes:
+def _chosen_scenes(args: argparse.Namespace) -> list[_Scene]:
     if bool(args.images) != bool(args.masks) or bool(args.images) == bool(args.dataset):
-        raise ValueError("give either --images with --masks, or --dataset.")
+        raise UserError("give either --images with --masks, or --dataset.")
     if args.first < 1 or args.every < 1:
-        raise ValueError("--first and --every must be at least 1.")
+        raise UserError("--first and --every must be at least 1.")
     if args.dataset:
-        found = scenes.from_dataset(args.dataset, args.data_dir)
+        found = from_dataset(args.dataset, args.data_dir)
     else:
-        found = scenes.from_folders(args.images, args.masks)
-    chosen = slice(args.first - 1, args.last, args.every)
-    if len(found.items[chosen]) < 2:
-        raise ValueError("at least two images are needed: each is another's control.")
-    return Scenes(found.items[chosen], found.read, found.classes and found.classes[chosen])
+        found = from_folders(args.images, args.masks)
+    if len(found := found[args.first - 1 : args.last : args.every]) < 2:
+        raise UserError("at least two images are needed: each is another's control.")
+    return found
 
 
-@plain_errors()
+@plain_errors(InputError)
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Measure how much a model favours the foreground.")
@@ -231,7 +305,7 @@ def main(argv: list[str] | None = None) -> None:
     groups: dict[str, tuple[str, dict[Any, _Figures]]] = {}
     size = {} if args.image_size is None else {"image_size": args.image_size}
     if size and args.checkpoint:
-        raise ValueError("a checkpoint keeps its own size, so leave out --image-size.")
+        raise UserError("a checkpoint keeps its own size, so leave out --image-size.")
     for subject in models.load(args.checkpoint, args.weights, **size):
         name, recipe = subject.name, subject.saved.get("settings", {})
         key = repr([item for item in recipe.items() if item[0] not in ("seed", *PORTABLE)])
@@ -241,7 +315,7 @@ def main(argv: list[str] | None = None) -> None:
             name += f" ({len(groups) + 1})"
         groups.setdefault(key, (name, {}))[1][recipe.get("seed")] = _measure(subject, photos, args)
 
-    rows = _summarize({name: [seeds[s] for s in sorted(seeds)] for name, seeds in groups.values()})
+    rows = _summarize(dict(groups.values()))
     rows = [row for row in rows if not args.layers or row["layer"] in (None, *args.layers)]
     if args.json:
         first_iou = next(row["value"][0] for row in rows if row["measure"] == "mask IoU")

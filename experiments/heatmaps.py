@@ -15,15 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
 import data
 from experiments import mask, models
-from support.console import plain_errors
+from experiments.pictures import Figure
+from support.console import UserError, plain_errors
 from support.files import user_path
-from svdvit import preprocess
+from support.shapes import draw_shape
+from svdvit import InputError, preprocess
 
 _MAX_ROWS = 64
 
@@ -31,15 +32,15 @@ _MAX_ROWS = 64
 def _read(name: str) -> Image.Image:
     """A file, or a drawn shape by the name that it has in predictions.csv."""
     if (shape := re.fullmatch(r"shapes/(\d+)", name)) and not Path(name).exists():
-        return data.draw_shape(int(shape[1]))[0]
-    return data.read_image(user_path(name))
+        return draw_shape(int(shape[1]))[0]
+    return data.read_image(user_path(name), at_least=1024)
 
 
 @torch.no_grad()
 def _prediction(subject: models.Subject, photo: Image.Image) -> str:
     if not subject.saved:
         return ""
-    image = preprocess(photo, subject.model.config.image_size, subject.crop)
+    image = subject.model.preprocess(photo)
     probability, best = subject.model(image[None])[0].softmax(0).max(0)
     return f"{subject.saved['classes'][best][:28]} ({probability:.0%})"
 
@@ -48,7 +49,7 @@ def _draw_row(
     axes: Any, subject: models.Subject, photo: Image.Image, layers: list[int], vectors: int
 ) -> tuple[Any, Any]:
     c = subject.model.config
-    seen = list(subject.model.inspect_all(models.whole(photo, c.image_size)[None]))
+    seen = list(subject.model.inspect_all(preprocess(photo, c.image_size, crop=0)[None]))
     axes[0].set_xlabel(_prediction(subject, photo), fontsize=9, parse_math=False)
     photo = photo.copy()
     photo.thumbnail((400, 400))
@@ -80,7 +81,7 @@ def _draw_row(
 
 def _figure(args: argparse.Namespace) -> Figure:
     if len(args.images) * max(1, len(args.checkpoint)) > _MAX_ROWS:
-        raise ValueError(f"one picture holds at most {_MAX_ROWS} rows of photo and model.")
+        raise UserError(f"one picture holds at most {_MAX_ROWS} rows of photo and model.")
     photos = [(Path(name).name, _read(name)) for name in args.images]
     subjects = list(models.load(args.checkpoint, args.weights))
     paths = [user_path(path).resolve() for path in args.checkpoint]
@@ -89,7 +90,7 @@ def _figure(args: argparse.Namespace) -> Figure:
     rank = min(subject.model.config.rank for subject in subjects)
     layers = args.layers or [1, max(1, depth - 2)]
     if not all(0 <= layer <= depth for layer in layers) or not 1 <= args.vectors <= rank:
-        raise ValueError(f"--layers must be from 0 to {depth}, and --vectors from 1 to {rank}.")
+        raise UserError(f"--layers must be from 0 to {depth}, and --vectors from 1 to {rank}.")
 
     rows = [(*photo, *model) for photo in photos for model in zip(subjects, origins, strict=True)]
     columns = 3 + len(layers) * args.vectors
@@ -108,7 +109,7 @@ def _figure(args: argparse.Namespace) -> Figure:
     return figure
 
 
-@plain_errors()
+@plain_errors(InputError)
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Draw singular vectors, attention and a mask.")
     add = parser.add_argument
@@ -120,7 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--out", type=user_path, required=True, help="the picture to write (required)")
     args = parser.parse_args(argv)
     if args.out.resolve() in [user_path(path).resolve() for path in args.images]:
-        raise ValueError(f"--out would overwrite the photo {args.out}.")
+        raise UserError(f"--out would overwrite the photo {args.out}.")
     figure = _figure(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out, dpi=100, bbox_inches="tight")

@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
+
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise SystemExit("error: drawing needs matplotlib: pip install matplotlib") from None
 
 folder = Path("runs/tutorial")  # experiments.tutorial points this at the docs
 

@@ -1,33 +1,80 @@
-"""A grid's runs -> a Markdown table, a CSV file and plots.
+"""Runs -> a table of paired comparisons.
 
-experiments.tables calls this, and keeps what it needs of the runs in NAME.jsonl. To make the
-report again from that file alone:
+    python -m experiments.report runs/cls runs/spc       compares any finished runs
+    python -m experiments.report docs/results/cars.jsonl
 
-    python -m experiments.report docs/results/variants.jsonl
+experiments.tables calls this, and keeps what it needs of a grid's runs in NAME.jsonl. From that
+file alone, the second form makes the Markdown, the CSV file and the plots again.
 """
 
 import argparse
-import io
+import csv
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from experiments.intervals import mean_interval
 from experiments.markdown import escape, table
-from settings import Settings
-from support.advice import OPTIONS, ignored
-from support.console import plain_errors
+from support import run_folder
+from support.console import UserError, plain_errors, show
 from support.files import atomic, user_path, write_csv
+from svdvit import POOLINGS, Config
+from train import Settings
+from weights_convert import SHAPE
 
 PLAIN = ("cls", "cls8")
 ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
+METHOD = vars(Config()).keys() - {"image_size", *SHAPE}  # A baseline may differ in these.
+_SPC = "layer normalize iterations stop_gradient rank sketch_size signs squared"
+USES = {  # The options that each variant reads. One of your own may read any.
+    "cls": "",
+    "cls8": "",
+    "mean": "layer normalize",
+    "spc": _SPC,
+    "spc+ssva": f"{_SPC} ssva_tokens",
+    "spc+idrsvd": f"{_SPC} idrsvd_dim",
+    "spc+ssva+idrsvd": f"{_SPC} ssva_tokens idrsvd_dim",
+    "subspace": "patch_weight iterations stop_gradient subspace_rank subspace_power",
+    "covariance": "patch_weight",
+    "whitened": "patch_weight stop_gradient",
+    "attentive": "patch_weight",
+}
 
 
-@dataclass
+def ignored(variant: str) -> set[str]:
+    options = " ".join(USES.values())
+    return set(options.split()) - set(USES.get(variant, options).split())
+
+
+def identity(s: dict[str, Any]) -> dict[str, Any]:
+    """What decides a run's result, apart from the seed: where it leaves the paper's recipe."""
+    skip = {"seed", "config", *run_folder.PORTABLE}
+    if s["variant"] not in POOLINGS:
+        skip |= {"layer", *ignored(s["variant"])}
+    differing = [name for name in sorted(s) if s[name] != getattr(Settings, name, None)]
+    return {name: s[name] for name in (*ALWAYS, *differing) if name not in skip}
+
+
+def results(folder: Path) -> dict[str, Any]:
+    """All that a report needs from a finished run, small enough to keep in git."""
+    with open(folder / "predictions.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    images = json.dumps([(row["image"], row["label"]) for row in rows])
+    return {
+        "split": history[-1]["split"],
+        "loss": history[-1]["loss"],
+        "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
+        "images": hashlib.sha256(images.encode()).hexdigest()[:8],
+        "correct": "".join(row["correct"] for row in rows),
+    }
+
+
+@dataclass(eq=False)
 class _Cell:
     """One setting, with its runs under all seeds."""
 
@@ -40,22 +87,22 @@ class _Cell:
         return {run["seed"]: run for run in self.runs if "correct" in run}
 
     @property
-    def recipe(self) -> dict[str, Any]:
-        """The settings on which a run and its baseline must agree."""
-        if self.compare:
-            return {name: self.value(name) for name in self.compare}
-        return {k: v for k, v in self.settings.items() if k not in ("variant", *OPTIONS)}
-
-    @property
     def compare(self) -> list[str]:
         """A grid that tunes each model by itself names the few settings that must agree."""
         return self.runs[0].get("compare", [])
 
     def value(self, name: str) -> Any:
-        return self.settings.get(name, getattr(Settings, name))
+        return self.settings.get(name, getattr(Settings, name, None))
 
     def uses(self, name: str) -> bool:
-        return name not in ignored(self.settings["variant"])
+        """Whether a setting counts: the variant reads it, and it doesn't follow from the others."""
+        return name not in (*ignored(self.settings["variant"]), *self.runs[0].get("automatic", ()))
+
+    def differences(self, other: "_Cell") -> set[str]:
+        names = self.compare or [
+            n for n in self.settings | other.settings if self.uses(n) and other.uses(n)
+        ]
+        return {name for name in names if self.value(name) != other.value(name)}
 
     @property
     def accuracies(self) -> list[float]:
@@ -82,12 +129,12 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
 
 
 def _label(cell: _Cell, varying: list[str]) -> str:
-    words = [cell.settings["variant"]]
+    words, typed = [cell.settings["variant"]], cell.runs[0].get("typed")
     for name in varying:
         value = cell.value(name)
-        if not cell.uses(name) or (cell.compare and name not in cell.compare):
+        if not cell.uses(name) or (cell.compare and name not in cell.compare and not typed):
             continue
-        if getattr(Settings, name) is False:  # A switch is named only when it is on.
+        if getattr(Settings, name, None) is False:  # A switch is named only when it is on.
             if value:
                 words.append(name)
         elif name != "freeze" or value != cell.settings.get("layer"):
@@ -95,18 +142,34 @@ def _label(cell: _Cell, varying: list[str]) -> str:
     return " ".join(words)
 
 
-def _baseline_name(cell: _Cell, other: _Cell) -> str | None:
-    """What to call `other` if `cell` is to be compared with it."""
-    if other is cell or other.recipe != cell.recipe:
-        return None
-    if other.settings["variant"] == "cls":
-        return "cls"
-    if not other.runs[0]["baseline"]:
-        return None
-    if cell.compare:
-        return other.settings["variant"]
-    layers = {each.settings["layer"] for each in (cell, other) if "layer" in each.settings}
-    return other.label if len(layers) < 2 and cell.settings["variant"] not in PLAIN else None
+def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
+    """What to compare `cell` with, by name: the nearest `cls`, and each baseline of its recipe."""
+    found = {}
+    for other in sorted(cells, key=lambda other: len(cell.differences(other))):
+        variant, differing = other.settings["variant"], cell.differences(other)
+        if not cell.compare:
+            differing -= METHOD
+            if variant == "cls" and cell.settings.get("layer") == cell.value(
+                "freeze"
+            ) < other.value("freeze"):
+                differing -= {"freeze"}  # It stopped at the pooling.
+        layers = {each.settings["layer"] for each in (cell, other) if "layer" in each.settings}
+        if (
+            other is cell
+            or differing
+            or variant == cell.settings["variant"] == "cls"
+            and not cell.compare
+        ):
+            continue
+        if other.runs[0].get("typed"):
+            found |= {other.label: other} if other.runs[0]["baseline"] else {}
+        elif variant == "cls" or (other.runs[0]["baseline"] and cell.compare):
+            found.setdefault(variant, other)
+        elif (
+            other.runs[0]["baseline"] and len(layers) < 2 and cell.settings["variant"] not in PLAIN
+        ):
+            found.setdefault(other.label, other)
+    return dict(sorted(found.items(), key=lambda item: cells.index(item[1])))
 
 
 def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
@@ -115,9 +178,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
     rows = []
     for cell in cells:
         versus, decided = {}, {}
-        for other in cells:
-            if (name := _baseline_name(cell, other)) is None:
-                continue
+        for name, other in _baselines(cell, cells).items():
             pairs = [
                 _correct(run) - _correct(other.done[seed])
                 for seed, run in cell.done.items()
@@ -126,7 +187,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
             if pairs and len({len(pair) for pair in pairs}) == 1:
                 mean, half = mean_interval(pairs)
                 versus[name] = (mean, half, len(pairs))
-                decided[frozenset([id(cell), id(other)])] = abs(mean) > half
+                decided[frozenset([cell, other])] = abs(mean) > half
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
         row = {
             "dataset": cell.settings["dataset"],
@@ -172,7 +233,8 @@ def _line(row: dict[str, Any], baselines: list[str]) -> list[str]:
     return [dataset, escape(row["model"]), layer, seeds, top1, *versus]
 
 
-def _markdown(rows: list[dict[str, Any]], cells: list[_Cell]) -> str:
+def markdown(records: list[dict[str, Any]]) -> str:
+    rows = _rows(cells := _cells(records))
     baselines = list(dict.fromkeys(name for row in rows for name in row["versus"]))
     with_paper = any(row["paper"] for row in rows)
 
@@ -219,8 +281,10 @@ def _csv(rows: list[dict[str, Any]]) -> list[list[Any]]:
     return [columns, *([fields.get(column) for column in columns] for fields in flat)]
 
 
-def _plot(cells: list[_Cell]) -> bytes:
+def _plot(cells: list[_Cell]) -> Any:
     """A row per data set: accuracy by layer on the left, learning curves on the right."""
+    from experiments.pictures import Figure  # Only this needs matplotlib.
+
     cells = [cell for cell in cells if cell.done]
     datasets = list(dict.fromkeys(cell.settings["dataset"] for cell in cells))
     figure = Figure(figsize=(11, 3.6 * max(1, len(datasets))), layout="constrained")
@@ -251,37 +315,51 @@ def _plot(cells: list[_Cell]) -> bytes:
             axis.set_ylabel("top-1 (%)")
             if len(axis.get_legend_handles_labels()[1]) <= 20:  # More would cover the plots.
                 axis.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
-    figure.savefig(png := io.BytesIO(), format="png", dpi=80)
-    return png.getvalue()
+    return figure
 
 
-def write(records: list[dict[str, Any]], stem: Path) -> str:
-    """Write STEM.jsonl, .md, .csv and .png, and return the Markdown."""
-    cells = _cells(records)
-    rows = _rows(cells)
-    markdown = _markdown(rows, cells)
-    files = {
-        "jsonl": "".join(json.dumps(record) + "\n" for record in records).encode(),
-        "md": markdown.encode(),
-        "png": _plot(cells),
-    }
-    write_csv(Path(f"{stem}.csv"), _csv(rows), newline="\n")
-    for suffix, content in files.items():
-        with atomic(Path(f"{stem}.{suffix}")) as file:
-            file.write(content)
-    return markdown
+def write(records: list[dict[str, Any]], stem: Path) -> None:
+    """Write STEM.jsonl, .md, .csv and .png."""
+    write_csv(Path(f"{stem}.csv"), _csv(_rows(_cells(records))), newline="\n")
+    with atomic(Path(f"{stem}.jsonl")) as runs, atomic(Path(f"{stem}.md")) as page:
+        runs.write("".join(json.dumps(record) + "\n" for record in records).encode())
+        page.write(markdown(records).encode())
+    with atomic(Path(f"{stem}.png")) as picture:
+        _plot(_cells(records)).savefig(picture, format="png", dpi=80)
+
+
+def _typed(folders: list[Path]) -> list[dict[str, Any]]:
+    """Records of runs that no grid made. Each is compared with the first one's setting."""
+    records: list[dict[str, Any]] = []
+    for folder in folders:
+        if not (folder / "predictions.csv").exists():
+            raise UserError(f"{folder} is not the folder of a finished run.")
+        s = vars(Settings()) | run_folder.settings_in(folder)
+        record = {"settings": identity(s), "seed": s["seed"]}
+        if any(record.items() <= other.items() for other in records):
+            raise UserError(
+                f"{folder} has the settings and the seed of another run. Leave one out."
+            )
+        record |= {"baseline": not records or record["settings"] == records[0]["settings"]}
+        record |= {"paper": None, "typed": True, "compare": ["dataset"]}
+        records.append(record | {"automatic": SHAPE * (s["weights"] != "none")} | results(folder))
+    return records
 
 
 @plain_errors()
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Make a grid's report again from its runs.")
-    parser.add_argument("runs", type=user_path, help="a .jsonl file that experiments.tables wrote")
-    path = parser.parse_args(argv).runs
+    parser = argparse.ArgumentParser(description="Compare runs, photo by photo and seed by seed.")
+    parser.add_argument("runs", nargs="+", type=user_path, help="runs' folders, or a grid's .jsonl")
+    paths = parser.parse_args(argv).runs
+    if len(paths) > 1 or paths[0].is_dir():
+        show(markdown(_typed(paths)))
+        return
     try:
-        records = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
-        print(write(records, path.with_suffix("")))
+        records = [json.loads(line) for line in paths[0].read_bytes().splitlines() if line.strip()]
+        show(markdown(records))
     except (ValueError, KeyError, TypeError, IndexError):
-        raise ValueError(f"{path} is not a file of runs from experiments.tables.") from None
+        raise UserError(f"{paths[0]} is not a file of runs from experiments.tables.") from None
+    write(records, paths[0].with_suffix(""))
 
 
 if __name__ == "__main__":

@@ -8,26 +8,111 @@ processes that share a grid need only agree on who takes which run. docs/grids.m
 """
 
 import argparse
-import csv
 import functools
 import hashlib
+import itertools
 import json
+import math
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import data
-import settings
 import train
 from experiments import report
-from experiments.grid import Run, expand
-from support import console, options, run_folder
+from support import console, flags, run_folder, seen
+from support.console import UserError
 from support.files import user_path
-from support.survey import differences, survey
+from svdvit import InputError
+from train import Settings
+from weights_convert import SHAPE, look_up
+
+MAX_RUNS = 10_000
+
+
+@dataclass
+class Run:
+    given: dict[str, Any]  # the train.py settings that the grid names, seed included
+    values: dict[str, Any]  # all of them, as train.py will decide
+    marks: dict[str, Any]  # for the report: the paper's figure, and what to compare
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        found = report.identity(self.values)  # The weights' name stands for their shape.
+        return {
+            name: value for name, value in found.items() if name in self.given or name not in SHAPE
+        }
+
+    @property
+    def name(self) -> str:
+        identity = self.identity
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]
+        words = [Path(identity["dataset"]).name, identity["variant"], identity.get("layer"), digest]
+        return "-".join(str(w) for w in words if w is not None) + f"-seed{self.values['seed']}"
+
+    def flags(self, root: Path) -> list[str]:
+        return console.flags({**self.given, "out": root / self.name, "resume": True})
+
+
+def expand(
+    path: str, seeds: list[str] | None, overrides: dict[str, Any], config: str | None = None
+) -> list[Run]:
+    """Every run of a grid. A list of values is an axis; several lists give every combination."""
+    grid, weights = flags.read_yaml(path), functools.cache(look_up)
+    entries, compare = grid.pop("runs", [{}]), _listed(grid.pop("compare", []))
+    if unknown := [name for name in compare if not hasattr(Settings, str(name))]:
+        raise UserError(f"{path}: there is no setting {unknown[0]!r} to compare by.")
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UserError(f"{path}: runs must be a list of lines like `- {{variant: cls}}`.")
+    typed = flags.recipe(Settings, config) if config else {}
+    runs: dict[str, Run] = {}
+    for entry in ({**grid, **entry} for entry in entries):
+        recipe = (
+            flags.recipe(Settings, str(entry.pop("config"))) if "config" in entry else {}
+        ) | typed
+        marks: dict[str, Any] = {
+            "baseline": str(entry.pop("baseline", "")).lower() in ("true", "yes", "on")
+        }
+        marks |= {"compare": compare} if compare else {}
+        listed = _listed(entry.pop("seeds", entry.pop("seed", recipe.get("seed", 0))))
+        figures = _listed(entry.pop("paper", []))
+        axes = [_listed(value) for value in entry.values()]
+        if len(runs) + math.prod(map(len, [*axes, seeds or listed])) > MAX_RUNS:
+            raise UserError(f"{path} has more than {MAX_RUNS:,} runs. Split it.")
+        cells = list(itertools.product(*axes))
+        if figures and len(figures) != len(cells):
+            raise UserError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
+        with_figures = itertools.zip_longest(cells, figures)
+        for (cell, figure), seed in itertools.product(with_figures, seeds or listed):
+            own = flags.convert(
+                Settings, dict(zip(entry, cell, strict=True), seed=seed), f"{path}: "
+            )
+            given = recipe | own | overrides
+            run = Run(given, train.decide(given, weights)[0], {"paper": None, **marks})
+            # The paper's figure belongs to one data set, variant and layer.
+            if figure and all(
+                own.get(n, v) == v for n, v in run.identity.items() if n in report.ALWAYS
+            ):
+                run.marks["paper"] = flags.typed_as(float, figure, f"{path}: paper")
+            if run.name not in runs or run.marks["paper"]:
+                runs[run.name] = run
+    problems = []
+    for run in runs.values():
+        try:
+            Settings(**run.values)
+            return list(runs.values())  # Runs that can't work will show as failures.
+        except (UserError, InputError) as error:
+            problems.append(str(error))
+    raise UserError(problems[0] if problems else f"{path} holds no runs.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return [x for item in value for x in _listed(item)] if isinstance(value, list) else [value]
 
 
 def _share() -> tuple[int, int]:
@@ -39,52 +124,56 @@ def _share() -> tuple[int, int]:
     offset = number("SLURM_ARRAY_TASK_ID", 0) - number("SLURM_ARRAY_TASK_MIN", 0)
     task, tasks = offset // number("SLURM_ARRAY_TASK_STEP", 1), number("SLURM_ARRAY_TASK_COUNT", 1)
     if task >= tasks:
-        raise ValueError("the Slurm array has gaps, so runs can't be shared out. Use --array=0-N.")
+        raise UserError("the Slurm array has gaps, so runs can't be shared out. Use --array=0-N.")
     return task * number("WORLD_SIZE", 1) + number("RANK", 0), tasks * number("WORLD_SIZE", 1)
 
 
-def _check_photos(runs: list[Run], root: Path) -> None:
-    """Finished runs must not pass for runs on other photos, such as the rest of a data set."""
-    surveys: dict[tuple[Any, ...], dict[str, str]] = {}
+def _refuse_older(runs: list[Run], root: Path) -> None:
+    """Runs from before a change must not be averaged or paired with runs from after it."""
+
+    @functools.cache
+    def photos(dataset: str, data_dir: str, tuning: bool) -> dict[str, str]:
+        whole, test = data.load(dataset, data_dir)
+        return whole.by_name() | (test.by_name() if test and not tuning else {})
+
+    def read(path: Path) -> dict[str, Any]:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    origin, older = functools.cache(train.origin), []
     for run in runs:
-        folder, s = root / run.name, settings.complete(run.values)
-        if (folder / "photos.json").exists():
-            if (key := (s.dataset, s.data_dir, bool(s.val_fraction))) not in surveys:
-                whole, test = data.load(s.dataset, s.data_dir)
-                surveys[key] = survey(whole, test) if test and not s.val_fraction else survey(whole)
-            changed = differences(json.loads((folder / "photos.json").read_bytes()), surveys[key])
-        else:  # The first release kept no hashes, so only the place can be checked.
-            before, now = options.read_yaml(folder / "config.yaml"), run_folder.record(vars(s))
-            moved = [name for name in ("dataset", "data_dir") if before[name] != now[name]]
-            changed = ", ".join(f"{name} was {before[name]}" for name in moved)
-            console.note(f"{folder} has no photos.json, so a change to its photos would not show.")
-        if changed:
-            raise ValueError(
-                f"{folder} ran on other images ({changed}). Undo that, or choose another --out."
+        folder, s = root / run.name, run.values
+        if (folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists():
+            then, now = (
+                read(folder / "origin.json"),
+                photos(s["dataset"], s["data_dir"], s["val_fraction"] > 0),
             )
-
-
-def _note_older(runs: list[Run], root: Path) -> None:
-    origin = functools.cache(run_folder.origin)
-    for run in runs:
-        path, now = root / run.name / "origin.json", origin(run.values.get("weights", "none"))
-        then = json.loads(path.read_bytes()) if path.exists() else {}
-        older = [name for name, digest in now.items() if digest and then.get(name) != digest]
-        if older and path.with_name("config.yaml").exists():
-            console.note(f"{path.parent} is older than the {' and the '.join(older)}.")
+            causes = [
+                f"the {name}" for name, new in origin(s["weights"]).items() if then.get(name) != new
+            ]
+            causes += [train.changes(run_folder.settings_in(folder), s)]
+            if changed := seen.differences(read(folder / "photos.json") or now, now):
+                causes += [f"the photos ({changed})"]
+            if any(causes):
+                older.append(f"{folder} ran before a change: {'; '.join(filter(None, causes))}")
+    if older:
+        console.say("\n".join(older))
+        raise UserError(
+            f"{len(older)} runs, listed above, are older than a change. Delete their folders, or "
+            "choose another --out. If it can't have changed their results, add --reuse-older."
+        )
 
 
 def _carry_out(run: Run, root: Path) -> None:
     """In a process of its own, so that no crash of one run can stop the next."""
-    folder, flags = root / run.name, run.flags(root)
+    folder, words = root / run.name, run.flags(root)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "failed.txt").unlink(missing_ok=True)
     gpus = torch.cuda.device_count() if "LOCAL_RANK" in os.environ else 0
-    if gpus and run.values.get("device", "auto") in ("auto", "cuda"):
-        flags += ["--device", f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"]
+    if gpus and run.values["device"] in ("auto", "cuda"):
+        words += ["--device", f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"]
     with open(folder / "log.txt", "wb") as log:
         try:
-            code = subprocess.call([sys.executable, train.__file__, *flags], stdout=log, stderr=log)
+            code = subprocess.call([sys.executable, train.__file__, *words], stdout=log, stderr=log)
         except KeyboardInterrupt:
             raise KeyboardInterrupt("The same command goes on from here.") from None
     if code:
@@ -93,35 +182,29 @@ def _carry_out(run: Run, root: Path) -> None:
         print(f"failed: {run.name}: {last}", file=sys.stderr)
 
 
-def _record(run: Run, root: Path) -> dict[str, Any]:
-    """All that the report needs from a run, small enough to keep in git."""
-    folder = root / run.name
-    record = {
-        "settings": run.identity,
-        "seed": run.values["seed"],
-        "paper": run.paper,
-        "baseline": run.baseline,
-    }
-    if run.compare:
-        record["compare"] = run.compare
-    if (folder / "predictions.csv").exists():
-        with open(folder / "predictions.csv", encoding="utf-8", newline="") as file:
-            rows = list(csv.DictReader(file))
-        history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-        images = json.dumps([(row["image"], row["label"]) for row in rows])
-        record |= {
-            "split": history[-1]["split"],
-            "loss": history[-1]["loss"],
-            "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
-            "images": hashlib.sha256(images.encode()).hexdigest()[:8],
-            "correct": "".join(row["correct"] for row in rows),
-        }
-    elif (folder / "failed.txt").exists():
-        record["failure"] = (folder / "failed.txt").read_text("utf-8")
-    return record
+def _records(runs: list[Run], root: Path) -> list[dict[str, Any]]:
+    named = {*report.ALWAYS, *(name for run in runs for name in run.given)}
+    records, automatic = [], sorted({name for run in runs for name in run.identity} - named)
+    for run in runs:
+        folder, record = root / run.name, {"settings": run.identity, "seed": run.values["seed"]}
+        record |= run.marks | {"automatic": automatic}
+        if (folder / "predictions.csv").exists():
+            record |= report.results(folder)
+        elif (folder / "failed.txt").exists():
+            record["failure"] = (folder / "failed.txt").read_text("utf-8")
+        records.append(record)
+    return records
 
 
-@console.plain_errors()
+def _would_lose(records: list[dict[str, Any]], path: Path) -> bool:
+    """Whether these are unfinished, and lack a finished run that the report at `path` has."""
+    finished = [(r["settings"], r["seed"]) for r in records if "correct" in r]
+    before = map(json.loads, path.read_bytes().splitlines() if path.exists() else [])
+    lost = any("correct" in r and (r["settings"], r["seed"]) not in finished for r in before)
+    return lost and len(finished) < len(records)
+
+
+@console.plain_errors(InputError)
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description="Run a grid of train.py settings, and report it.",
@@ -136,17 +219,21 @@ def main(argv: list[str] | None = None) -> None:
     add("--dry-run", action="store_true", help="only print the commands (default: off)")
     add("--report-only", action="store_true", help="report what has finished (default: off)")
     add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
+    add(
+        "--reuse-older", action="store_true", help="accept runs from before a change (default: off)"
+    )
+    add("--config", help="a recipe, which the grid's own keys beat (default: the grid's)")
     args, rest = parser.parse_known_args(argv)
-    runs = expand(args.grid, args.seeds, options.given(settings.Settings, rest, {}))
+    runs = expand(args.grid, args.seeds, flags.given(Settings, rest, {}), args.config)
     if args.dry_run:
         print("\n".join(console.command("train", *run.flags(args.out)) for run in runs))
         return
 
     index, processes = _share()
     mine = [] if args.report_only else runs[index::processes]
-    _note_older(runs if args.report_only else mine, args.out)
+    if not args.reuse_older:
+        _refuse_older(runs, args.out)
     if finished := [run for run in mine if (args.out / run.name / "predictions.csv").exists()]:
-        _check_photos(finished, args.out)
         console.say(
             f"Reusing {len(finished)} of {len(mine)} runs, which have finished. To redo them, "
             f"delete their folders in {args.out}, or choose another --out."
@@ -162,12 +249,15 @@ def main(argv: list[str] | None = None) -> None:
     # Another process may finish a run while we write, so write until nothing has changed.
     stem = (args.report_dir or args.out) / Path(args.grid).stem
     written: list[dict[str, Any]] = []
-    while (records := [_record(run, args.out) for run in runs]) != written:
-        text, written = report.write(records, stem), records
-    console.show(text)
+    while (records := _records(runs, args.out)) != written:
+        if _would_lose(written := records, Path(f"{stem}.jsonl")):
+            console.note(f"{stem}.jsonl has finished runs that {args.out} lacks, so it is kept.")
+        else:
+            report.write(records, stem)
+    console.show(report.markdown(records))
     # torchrun kills every process once one fails, so under it failures show in the report alone.
     if any("failure" in record for record in records) and "LOCAL_RANK" not in os.environ:
-        raise ValueError("some runs failed: see the report. The same command tries them again.")
+        raise UserError("some runs failed: see the report. The same command tries them again.")
 
 
 if __name__ == "__main__":

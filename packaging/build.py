@@ -13,7 +13,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PUBLIC = ("rsvd", "svdvit", "weights_convert")
-PRIVATE = "(cache|data|evaluate|settings|support|train)"
+PRIVATE = "(data|evaluate|support|train)"
 PACKAGE = "svdvit_scripts"
 
 

@@ -1,4 +1,1 @@
-"""The chores beneath the six scripts, one to a file. They import no script but svdvit.
-
-Everything here is internal: a later release may move or change any name.
-"""
+"""The chores beneath the six scripts, one to a file. They import no script."""

@@ -19,6 +19,10 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 NO_SHARED_MEMORY = ("out of shared memory", "allocate shared memory", "</torch_")
 
 
+class UserError(ValueError):
+    """A fault in what the user gave. Any other ValueError is a bug, and keeps its traceback."""
+
+
 def say(message: str) -> None:
     """Messages go to standard error, above any progress bar. Standard output is for results."""
     show(message, stream=sys.stderr)
@@ -48,17 +52,17 @@ def note(message: str) -> None:
     say(f"note: {message}")
 
 
-def progress(items: Any, title: str, total: int | None = None, **options: Any) -> Any:
+def progress(items: Any, title: str, total: int | None = None) -> Any:
     """A bar that shows only on a terminal, and leaves no trace."""
-    return tqdm(items, title, total, leave=False, disable=None, **options)
+    return tqdm(items, title, total, leave=False, disable=None)
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(*ours: type[Exception], smaller: str = "--micro-batch") -> Iterator[None]:
     """Wraps each command's `main`, so that a user's mistake or Ctrl-C shows no traceback."""
     try:
         yield
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (UserError, OSError, *ours) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
         if any(words in f"{error} {error.__cause__}" for words in NO_SHARED_MEMORY):
@@ -70,8 +74,8 @@ def plain_errors() -> Iterator[None]:
         if not known and not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
         sys.exit(
-            "error: the device ran out of memory. Lower --micro-batch, which leaves the batch size "
-            "as it is. A training run goes on with --resume."
+            f"error: the device ran out of memory. Lower {smaller}. If that doesn't help, the "
+            "model is too large: a wide readout's head grows with the number of classes."
         )
     except KeyboardInterrupt as stop:  # It may say how to go on.
         say(f"\nStopped. {stop}".rstrip())

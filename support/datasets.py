@@ -1,21 +1,15 @@
 """The paper's five data sets: where each comes from, and how it lists its images."""
 
-import gzip
-import shutil
-import tarfile
-import tempfile
-import zlib
 from importlib.util import find_spec
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 from torchvision import datasets
 
-from support import shapes
-from support.console import note
-from support.download import download
-from support.files import rename
-from support.layouts import Rows, class_folders, read_folder, row
+from support import download, shapes
+from support.console import UserError, note, some
+from support.layouts import Rows, class_folders, csv_advice, read_folder, row
 
 OFFICIAL = {  # classes, training images, test images
     "cub": (200, 5994, 5794),
@@ -26,6 +20,13 @@ OFFICIAL = {  # classes, training images, test images
 }
 NAMES = (*OFFICIAL, "shapes")
 Found = tuple[list[str], Rows, Rows]  # the classes, the training images and any test images
+MARKS = {  # each one's folder, and a file that only it has
+    "cub": ("CUB_200_2011", "image_class_labels.txt"),
+    "aircraft": ("fgvc-aircraft-2013b", "data/variants.txt"),
+    "cars": ("stanford_cars", "devkit/cars_meta.mat"),
+    "food101": ("food-101", "meta/train.json"),
+    "cifar100": ("cifar-100-python", "file.txt~"),
+}
 ARCHIVES = {  # the folder that each unpacks to: its address, and its md5 if one is published
     "CUB_200_2011": (
         "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
@@ -52,8 +53,15 @@ def read(dataset: str, data_dir: str | Path) -> Found:
         classes = list(shapes.SHAPES)  # A drawn picture's source is its seed.
         rows: Rows = [(f"shapes/{i}", i, classes[i % len(classes)]) for i in range(5000)]
         return classes, rows[:4000], rows[4000:]
+    root = Path(data_dir if dataset in OFFICIAL else dataset).expanduser()
+    for name, (folder, mark) in MARKS.items():
+        if (root / mark).exists() or (dataset not in OFFICIAL and (root / folder / mark).exists()):
+            above = root.resolve().parent if (root / mark).exists() else root
+            raise UserError(
+                f"{root} holds the data set {name}. Give --dataset {name} and, as --data-dir, "
+                f"the folder that holds {folder}: {above}"
+            )
     if dataset not in OFFICIAL:
-        root = Path(dataset).expanduser()
         if not root.is_dir():
             names = ", ".join(NAMES)
             raise FileNotFoundError(f"the dataset {root} is neither a folder nor one of {names}.")
@@ -62,9 +70,9 @@ def read(dataset: str, data_dir: str | Path) -> Found:
 
     readers = dict(zip(OFFICIAL, (cub, aircraft, cars, food101, cifar100), strict=True))
     try:
-        classes, train, test = readers[dataset](Path(data_dir).expanduser())
-    except (KeyError, IndexError, RuntimeError) as error:
-        raise ValueError(
+        classes, train, test = readers[dataset](root)
+    except (KeyError, IndexError, RuntimeError, JSONDecodeError, UnicodeError) as error:
+        raise UserError(
             f"the {dataset} files in {data_dir} are incomplete or damaged ({error}). "
             "Remove them, and fetch them again."
         ) from error
@@ -81,44 +89,25 @@ def read(dataset: str, data_dir: str | Path) -> Found:
     return classes, train, test
 
 
+def wrong_classes(dataset: str, classes: list[str], expected: int) -> str:
+    return (
+        f"expected {expected or 'at least 2'} classes, but {dataset} has {len(classes)}: "
+        f"{some(classes)}. Each class needs a folder directly in --dataset, or in its train/."
+    ) + csv_advice(Path(dataset).expanduser())
+
+
+def test_split(dataset: str, names: list[str]) -> str:
+    """In words, where a data set's own test images are."""
+    if dataset in NAMES:
+        return f"the test split of {dataset}"
+    return f"those in {Path(dataset, names[0].partition('/')[0])}"
+
+
 def fetch(root: Path, name: str) -> Path:
-    """Return root/name, downloaded and unpacked if need be. The work is done under temporary
-    names, so the folder is whole or absent, whatever interrupts us or runs beside us."""
-    url, md5 = ARCHIVES[name]
-    folder, archive = root / name, root / url.rpartition("/")[2]
-    if folder.is_dir():
-        return folder
-    ours = not archive.exists()
-    if ours:
-        download(url, archive, "md5", md5)
-    try:
-        if not ours and not datasets.utils.check_integrity(archive, md5):
-            raise tarfile.TarError("wrong checksum")
-        with tempfile.TemporaryDirectory(".part", name, root) as scratch:
-            unpack(archive, Path(scratch))
-            rename(Path(scratch, name), folder)
-    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        if not folder.is_dir():  # Otherwise another process got there first.
-            damaged = isinstance(error, gzip.BadGzipFile) or not isinstance(error, OSError)
-            advice = "Remove it" if damaged else "It has been kept. Fix that"
-            raise OSError(f"can't unpack {archive} ({error}). {advice}, and try again.") from error
-    if ours:
-        archive.unlink(missing_ok=True)
-    return folder
-
-
-def unpack(archive: Path, folder: Path) -> None:
-    """Plain files only, and none outside `folder`. Not every Python's `extractall` ensures that."""
-    folder = folder.resolve()
-    with tarfile.open(archive, "r:gz") as tar:
-        for member in tar:
-            target = (folder / member.name).resolve()
-            if not target.is_relative_to(folder):
-                raise tarfile.TarError(f"{member.name} would land outside the folder")
-            if member.isfile() and (content := tar.extractfile(member)):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with open(target, "wb") as file:
-                    shutil.copyfileobj(content, file)
+    """Return root/name, downloaded and unpacked if need be."""
+    if not (root / name).is_dir():
+        download.fetch(root / name, *ARCHIVES[name])
+    return root / name
 
 
 def cub_table(folder: Path, name: str) -> dict[str, str]:

@@ -1,65 +1,68 @@
-"""Fetching a file, which gets its name only once it is whole and its checksum is right."""
+"""Fetching a file or an archive, which gets its name only once it is whole."""
 
-import hashlib
-import time
-from email.utils import mktime_tz, parsedate_tz
+import gzip
+import shutil
+import socket
+import sys
+import tarfile
+import tempfile
+import zlib
 from http.client import HTTPException
 from pathlib import Path
-from typing import BinaryIO
-from urllib.error import HTTPError, URLError
-from urllib.request import Request, urlopen
 
-from support.console import progress, say
-from support.files import atomic
+import torch
+from torchvision.datasets.utils import check_integrity
+
+from support.console import say
+from support.files import rename
 
 TIMEOUT = 45  # seconds of silence from the server
-TRIES = 5
-LONGEST_WAIT = 300  # seconds
 
 
-def download(url: str, path: Path, algorithm: str, checksum: str | None) -> None:
+def download(url: str, path: Path, sha256: str | None = None) -> None:
     say(f"Downloading {url} to {path}")
-    failure = f"can't download {url}"
-    advice = f"Try again, or fetch it another way and save it as {path}."
-    with atomic(path) as file:
-        for attempt in range(1, TRIES + 1):
-            try:
-                fetch_rest(url, file, path.name)
-                break
-            except (OSError, HTTPException) as error:
-                wait = patience(error, attempt, begun=file.tell() > 0)
-                if wait is None or wait > LONGEST_WAIT or attempt == TRIES:
-                    raise OSError(f"{failure} ({error}). {advice}") from error
-                say(f"The download stopped ({error}). Trying again in {wait:.0f} s.")
-                time.sleep(wait)
-        file.seek(0)
-        digest = hashlib.new(algorithm, usedforsecurity=False)
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-        if checksum not in (None, digest.hexdigest()):
-            raise OSError(f"{failure} (it has the wrong checksum). {advice}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    usual = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT)
+    try:
+        torch.hub.download_url_to_file(url, str(path), sha256, progress=sys.stderr.isatty())
+    except (OSError, HTTPException, RuntimeError) as error:
+        advice = f"Try again, or fetch it another way and save it as {path}."
+        raise OSError(f"can't download {url} ({error}). {advice}") from error
+    finally:
+        socket.setdefaulttimeout(usual)
 
 
-def fetch_rest(url: str, file: BinaryIO, title: str) -> None:
-    """Go on from the end of `file`, or start again if the server doesn't take a range."""
-    headers = {"User-Agent": "svdvit"} | ({"Range": f"bytes={file.tell()}-"} if file.tell() else {})
-    with urlopen(Request(url, headers=headers), timeout=TIMEOUT) as reply:
-        if reply.status != 206:
-            file.truncate(file.seek(0))
-        with progress(None, title, reply.length, unit="B", unit_scale=True) as bar:
-            while chunk := reply.read1(1 << 20):
-                bar.update(file.write(chunk))
-        if reply.length:  # The bytes that were promised and never came.
-            raise OSError("the reply was cut short")
+def fetch(folder: Path, url: str, md5: str | None) -> None:
+    """Make `folder` from the archive that holds it, whatever interrupts us or runs beside us."""
+    archive = folder.with_name(url.rpartition("/")[2])
+    if ours := not archive.exists():
+        download(url, archive)
+    try:
+        if not check_integrity(archive, md5):
+            raise tarfile.TarError("wrong checksum")
+        with tempfile.TemporaryDirectory(".part", folder.name, folder.parent) as scratch:
+            unpack(archive, Path(scratch).resolve())
+            rename(Path(scratch, folder.name), folder)
+    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        if not folder.is_dir():  # Otherwise another process got there first.
+            damaged = isinstance(error, gzip.BadGzipFile) or not isinstance(error, OSError)
+            advice = "Remove it" if damaged else "It has been kept. Fix that"
+            raise OSError(f"can't unpack {archive} ({error}). {advice}, and try again.") from error
+    if ours:
+        archive.unlink(missing_ok=True)
 
 
-def patience(error: Exception, attempt: int, begun: bool) -> float | None:
-    """The seconds to wait before another try, or None if that wouldn't help."""
-    if not isinstance(error, HTTPError):  # A server that was never reached: there is no network.
-        return None if isinstance(error, URLError) and not begun else 2**attempt
-    if error.code != 429 and error.code < 500:
-        return None
-    asked = error.headers.get("Retry-After", "").strip()
-    if date := parsedate_tz(asked):
-        return max(0, mktime_tz(date) - time.time())
-    return int(asked) if asked.isdecimal() else 2**attempt
+def unpack(archive: Path, folder: Path) -> None:
+    """Plain files only, and none outside `folder`. Not every Python's `extractall` ensures that."""
+    with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        for member in tar:
+            target = (folder / member.name).resolve()
+            if not target.is_relative_to(folder):
+                raise tarfile.TarError(f"{member.name} would land outside the folder")
+            if member.isfile() and (content := tar.extractfile(member)):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with open(target, "wb") as file:
+                    shutil.copyfileobj(content, file)
+        while stream.read(1 << 20):  # gzip checks its own sum only at the very end.
+            pass

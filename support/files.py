@@ -1,9 +1,12 @@
-"""Writing files so that no kill, full disk or second process can leave half of one."""
+"""Hashing files, and writing them so that no kill or full disk can leave half of one."""
 
+import ast
 import csv
+import hashlib
+import inspect
 import io
 import os
-import sys
+import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,8 +14,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
 
+import numpy as np
 
-def user_path(text: str) -> Path:
+
+def user_path(text: str | Path) -> Path:
     """A shell leaves ~ as it is in quotes, after `--flag=`, and always on Windows."""
     return Path(os.path.expanduser(text))
 
@@ -51,35 +56,36 @@ def atomic(path: Path, advice: str = "Fix that, and try again.") -> Iterator[Bin
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") -> None:
-    """One row at a time. An apostrophe keeps a spreadsheet from running a name as a formula."""
+    """An apostrophe keeps a spreadsheet from running a name as a formula. Excel needs a byte-order
+    mark to read UTF-8, but that can trip other programs, so only a file beyond ASCII gets one."""
 
     def cell(value: Any) -> Any:
         risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
         return "'" + value if risky else value
 
     with atomic(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        csv.writer(text, lineterminator=newline).writerows(map(cell, row) for row in rows)
-        text.detach()
+        csv.writer(table := io.StringIO(), lineterminator=newline).writerows(
+            map(cell, row) for row in rows
+        )
+        text = table.getvalue()
+        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes out of a folder. The system holds the lock, so it ends with a kill."""
-    with open(folder / ".lock", "ab") as file:
-        try:
-            if sys.platform == "win32":
-                import msvcrt
+def hash_of(source: Any) -> str:
+    """Of a file's contents, an array of pixels, or a drawn shape's seed."""
+    if not isinstance(source, Path):
+        return hashlib.sha256(np.array(source).tobytes()).hexdigest()[:32]
+    digest = hashlib.sha256()
+    with open(source, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()[:32]
 
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
 
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise OSError(
-                f"another run is using {folder}. Wait, or choose another --out."
-            ) from None
-        except OSError:  # Some clusters' file systems have no locks.
-            pass
-        yield
+def hash_code(*parts: Any) -> str:
+    """Of some modules' or functions' source, apart from its comments, docstrings and layout."""
+    tree = ast.parse("\n".join(textwrap.dedent(inspect.getsource(part)) for part in parts))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = node.body[1:] if ast.get_docstring(node) else node.body
+    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:32]

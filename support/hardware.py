@@ -2,10 +2,15 @@
 
 import multiprocessing
 import os
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from support.console import note
+from support.console import UserError, note
+
+PRECISIONS = ("float32", "bfloat16", "float16")
+Forward = Callable[[Tensor], Tensor]
 
 
 def pick_device(name: str) -> torch.device:
@@ -17,7 +22,7 @@ def pick_device(name: str) -> torch.device:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        raise ValueError(
+        raise UserError(
             f"can't use the device {name!r} ({cause}). Give another --device, such as cpu, or see "
             "docs/machines.md."
         ) from error
@@ -56,9 +61,15 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, half, enabled=precision != "float32")
 
 
-def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On Apple's GPU, a copy that doesn't wait can read memory that has been freed."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+def running(forward: Forward, device: torch.device, precision: str) -> Forward:
+    """`forward` under `autocast`, from inputs anywhere to float32 results on the device."""
+
+    def run(x: Tensor) -> Tensor:
+        with autocast(device, precision):
+            # On Apple's GPU, a copy that doesn't wait can read memory that has been freed.
+            return forward(x.to(device, non_blocking=device.type == "cuda")).float()
+
+    return run
 
 
 def pick_workers(workers: int | None, device: torch.device) -> int:

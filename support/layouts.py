@@ -4,15 +4,14 @@ import glob
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from support.console import note
+from support.console import UserError, note, some
+from support.photo_files import SUFFIXES
 
-# HEIC is listed so that such photos get an error, where leaving them out would hide the loss.
-SUFFIXES = ".jpg .jpeg .jpe .jfif .png .gif .webp .bmp .tif .tiff .ppm .pgm .avif .heic .heif"
-IMAGE_SUFFIXES = frozenset(SUFFIXES.split())
 TRAIN_WORDS = ("train", "training", "trainval")
 TEST_WORDS = ("test", "val", "valid", "validation", "testing", "eval")  # best first
 FILLER = re.compile("(images?|imgs?|photos|data|dataset|set)$")  # alone, or as in "traindata"
@@ -31,20 +30,34 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def walk(folder: Path, above: dict[str, Path] | None = None) -> Iterator[Path]:
-    """The image files in and below a folder, in order."""
+    """The files in and below a folder, in order."""
     above = dict(above or {})  # the folders on the way here, by their real paths
     if (first := above.setdefault(os.path.realpath(folder), folder)) != folder:
-        raise ValueError(f"{folder} is {first} again, through a link. Remove the link.")
+        raise UserError(f"{folder} is {first} again, through a link. Remove the link.")
     for entry in entries(folder):
         if entry.is_dir():
             yield from walk(folder / entry.name, above)
-        elif os.path.splitext(entry.name)[1].lower() in IMAGE_SUFFIXES:
+        else:
             yield folder / entry.name
 
 
+def is_photo(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def has_photos(folder: Path) -> bool:
+    return any(map(is_photo, walk(folder)))
+
+
 def list_images(folder: Path) -> list[Path]:
-    """The image files in and below a folder, in order."""
-    return list(walk(folder))
+    """The photos in and below a folder, in order. A line counts the other files."""
+    files = list(walk(folder))
+    if others := Counter(path.suffix.lower() for path in files if not is_photo(path)):
+        counts = [
+            f"{count:,} {suffix or 'with no suffix'}" for suffix, count in others.most_common()
+        ]
+        note(f"some files in {folder} are not photos that we can read: {some(counts)}.")
+    return list(filter(is_photo, files))
 
 
 def find_photos(arguments: list[str]) -> list[str]:
@@ -59,14 +72,14 @@ def find_photos(arguments: list[str]) -> list[str]:
                 note(f"{path} holds no photos.")
             names += map(str, found)
     if not names:
-        raise ValueError("there are no photos to classify.")
+        raise UserError("there are no photos to classify.")
     return names
 
 
 def subfolders(folder: Path) -> list[Path]:
     """Those that hold an image, at any depth."""
     found = (folder / entry.name for entry in entries(folder) if entry.is_dir())
-    return [path for path in found if any(walk(path))]
+    return [path for path in found if has_photos(path)]
 
 
 def row(path: Path, root: Path, label: str) -> tuple[str, Path, str]:
@@ -76,19 +89,18 @@ def row(path: Path, root: Path, label: str) -> tuple[str, Path, str]:
 
 def class_folders(folder: Path, root: Path) -> Rows:
     """Each subfolder is a class."""
-    rows, loose = [], 0
-    for entry in entries(folder):
-        if entry.is_dir():
-            rows += [row(file, root, text(entry.name)) for file in walk(folder / entry.name)]
-        else:
-            loose += Path(entry.name).suffix.lower() in IMAGE_SUFFIXES
+    photos = [(path, path.parts[len(folder.parts) :]) for path in list_images(folder)]
+    rows = [row(path, root, text(parts[0])) for path, parts in photos if len(parts) > 1]
     if not rows:
-        raise ValueError(
+        raise UserError(
             f"{folder} has no class folders with images, like {folder / 'gull' / '1.jpg'}."
             + csv_advice(root)
         )
-    if loose:
+    if loose := len(photos) - len(rows):
         note(f"{loose:,} photos in {folder} are in no class folder, and are left out.")
+    folders = {text(entry.name) for entry in entries(folder) if entry.is_dir()}
+    if empty := sorted(folders - {label for _, _, label in rows}):
+        note(f"these folders in {folder} hold no photos, and give no class: {some(empty)}.")
     return rows
 
 
@@ -136,7 +148,7 @@ def find_splits(root: Path) -> tuple[list[Path], list[Path]]:
     names that agree but for the one word, or else folders inside that look like classes.
     """
     named = {root / e.name: role(root / e.name) for e in entries(root) if e.is_dir()}
-    named = {path: words for path, words in named.items() if words[0] and any(walk(path))}
+    named = {path: words for path, words in named.items() if words[0] and has_photos(path)}
     if not named:
         return [], []
     trains = [path for path, (word, _) in named.items() if word in TRAIN_WORDS]
@@ -161,7 +173,7 @@ def read_folder(root: Path) -> tuple[Rows, Rows]:
     paired = len(trains) == 1 and any(role(path)[1] == role(trains[0])[1] for path in tests)
     if not paired and (len(trains) != 1 or tests or others):
         split = (trains + tests)[0]
-        raise ValueError(
+        raise UserError(
             f"{split} looks like a split, not a class, but {root} holds "
             f"{', '.join(path.name for path in subfolders(root)[:6])}. Name one split train and "
             f"one test, or give --dataset {split}. If it is a class, rename it." + csv_advice(root)

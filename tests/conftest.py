@@ -12,9 +12,10 @@ import torch
 from PIL import Image
 
 import data
-import settings
 import train
 from support import console, weight_files
+from support.flags import given
+from support.shapes import draw_shape
 from svdvit import Config, SVDViT
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +34,8 @@ SMALL = {
 RECIPE = {
     **SMALL,
     "weights": "none",
+    "augment": True,
+    "crop": 0.875,
     "epochs": 2,
     "batch_size": 8,
     "lr": 3e-3,
@@ -55,7 +58,7 @@ def make_photos(root, classes=("gull", "tern", "wren"), count=7):
     for label, name in enumerate(classes):
         (root / name).mkdir(parents=True)
         for i in range(count):
-            data.draw_shape(4 * i + label)[0].save(root / name / f"{i}.png")
+            draw_shape(4 * i + label)[0].save(root / name / f"{i}.png")
     return root
 
 
@@ -78,12 +81,33 @@ def flags(dataset, out, **changes):
 
 
 def run(dataset, out, **changes):
-    return train.train(settings.parse(flags(dataset, out, **changes)))
+    return train.run(flags(dataset, out, **changes))
+
+
+def parse(argv):
+    """The settings of the new run that these flags ask for."""
+    return train.Settings(**train.decide(given(train.Settings, argv, {}))[0])
+
+
+def first_model(argv, classes="abc"):
+    """The model that such a run starts from."""
+    values, weights = train.decide(given(train.Settings, argv, {}))
+    return train.new_model(
+        train.Settings(**values), weights, labelled(range(len(classes)), classes)
+    )
+
+
+def labelled(labels, classes):
+    return data.Split(list(labels), list(labels), list(classes), [])
+
+
+def held_out(out):
+    return torch.load(Path(out, "ckpt.pt"))["held_out"]
 
 
 def as_version_1(checkpoint):
     saved = torch.load(checkpoint)
-    del saved["hashes"], saved["learned"]
+    del saved["hashes"], saved["learned"], saved["origin"], saved["held_out"]["left_out"]
     torch.save(saved | {"version": 1}, checkpoint)
 
 

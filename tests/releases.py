@@ -1,16 +1,12 @@
 """Writes tests/releaseN/. Only that release's code can run it:
 
-git worktree add /tmp/release 1745333       # release 1; release 2 is dddd42c
+git worktree add /tmp/release 1745333       # release 1; 2 is dddd42c, and 3 is a4f9a15
 cd /tmp/release && PYTHONPATH=. python CHECKOUT/tests/releases.py 1
 """
 
-import argparse
 import contextlib
-import importlib
-import inspect
 import json
 import random
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -33,8 +29,13 @@ RUNS = {  # each release's finished runs
         "spc+ssva+idrsvd": "--variant spc+ssva+idrsvd",
     },
     2: {"subspace": "--variant subspace --freeze 2 --subspace-rank 4 --subspace-power 0.5"},
+    3: {"whitened": "--variant whitened --freeze 2 --stop-gradient --crop 0 --label-smoothing 0.3"},
 }
-HALF = {1: "", 2: "--variant spc+ssva --freeze 1 --label-smoothing 0.3 --head-lr 2e-2"}
+HALF = {
+    1: "",
+    2: "--variant spc+ssva --freeze 1 --label-smoothing 0.3 --head-lr 2e-2",
+    3: "--variant covariance --freeze 2 --label-smoothing 0.3 --logit-adjustment 1.5",
+}
 
 
 def write_photos():
@@ -50,51 +51,6 @@ def write_photos():
 
 def images():
     return (0.01 * torch.arange(2 * 3 * 16 * 16.0) ** 1.3).sin().view(2, 3, 16, 16)
-
-
-def arguments(function):
-    parameters = inspect.signature(function).parameters.values()
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters
-    ]
-
-
-def flags(main):
-    """Each flag of a command, with its default and choices."""
-    found = {}
-
-    def look(parser, *_, **__):
-        for action in parser._actions:
-            for flag in action.option_strings or [action.dest]:
-                found[flag] = [str(action.default), sorted(map(str, action.choices or []))]
-        raise StopIteration
-
-    methods = dict.fromkeys(["parse_known_args", "parse_intermixed_args"], look)
-    with patch.multiple(argparse.ArgumentParser, **methods), contextlib.suppress(StopIteration):
-        main([])
-    return found
-
-
-def interface():
-    names, commands = {}, {}
-    paths = sorted([*Path().glob("*.py"), *Path().glob("experiments/[a-z]*.py")])
-    for module in (importlib.import_module(".".join(p.with_suffix("").parts)) for p in paths):
-        for name, value in vars(module).items():
-            key = f"{module.__name__}:{name}"
-            if name.startswith("_"):
-                continue
-            # a constant of its own, or a name that it exports again
-            if re.search(rf"\n{name}(:| =) |import {name} as {name}", inspect.getsource(module)):
-                names[key] = None
-            elif getattr(value, "__module__", None) == module.__name__:
-                names[key] = arguments(value)
-                for member, content in vars(value).items() if inspect.isclass(value) else ():
-                    if not member.startswith("_"):
-                        plain = inspect.isfunction(content)
-                        names[f"{key}.{member}"] = arguments(content) if plain else None
-        if hasattr(module, "main"):
-            commands[module.__name__] = flags(module.main)
-    return {"names": names, "flags": commands}
 
 
 def main(release):
@@ -125,9 +81,10 @@ def main(release):
 
     folder = HERE / f"release{release}"
     for name in (*RUNS[release], "half"):
-        shutil.copytree(name, folder / name, dirs_exist_ok=True)
+        shutil.copytree(
+            name, folder / name, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".lock")
+        )
     (folder / "logits.json").write_text(json.dumps(expected) + "\n")
-    (folder / "interface.json").write_text(json.dumps(interface()) + "\n")
 
 
 if __name__ == "__main__":

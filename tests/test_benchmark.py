@@ -1,22 +1,24 @@
 from argparse import Namespace
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import torch
+from conftest import fails
 
-from experiments import benchmark, loader, timing
+from experiments import benchmark
 
 CPU = torch.device("cpu")
 
 
 def test_contenders_take_turns_in_a_rotating_order():
     order = []
-    times = timing.race({name: partial(order.append, name) for name in "abc"}, 2, CPU)
+    times = benchmark.race({name: partial(order.append, name) for name in "abc"}, 2, CPU)
     assert "".join(order) == "abccabbca" and all(len(t) == 2 for t in times.values())
 
 
 def test_ratios_are_taken_round_by_round():
-    assert timing.ratio(np.array([2, 20, 200]), np.array([1, 10, 100])) == "2.000 (2.00 to 2.00)"
+    assert benchmark.ratio(np.array([2, 20, 200]), np.array([1, 10, 100])) == "2.000 (2.00 to 2.00)"
 
 
 def test_peak_memory_counts_what_is_held_at_once():
@@ -39,8 +41,13 @@ def test_rsvd_is_as_accurate_as_pytorchs():
 
 def test_both_loaders_are_timed_on_the_same_crops(monkeypatch):
     batches = []
-    monkeypatch.setattr(loader, "CASES", [((80, 60), 4, 3)])
+    monkeypatch.setattr(benchmark, "CASES", [((80, 60), 4, 3)])
     monkeypatch.setattr(torch, "stack", lambda tensors: batches.append(torch.cat(tensors)))
-    assert len(loader.compare(rounds=1, image_size=32).splitlines()) == 4
+    assert len(benchmark._loaders(rounds=1, image_size=32).splitlines()) == 4
     theirs, ours = batches[4:6]  # the first round with random crops
     assert (theirs - ours).abs().max() < 0.02 < (theirs - batches[6]).abs().max()
+
+
+def test_out_of_memory_names_a_flag_that_the_benchmark_has(monkeypatch):
+    monkeypatch.setattr(benchmark, "_models", Mock(side_effect=torch.OutOfMemoryError()))
+    assert "Lower --batch-size" in fails(benchmark.main)

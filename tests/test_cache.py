@@ -5,21 +5,28 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import DEFAULT, Mock
 
 import pytest
 import torch
-from conftest import run, small_model
+from conftest import RECIPE, run, small_model
 
 import data
-from cache import frozen_tokens
-from svdvit import load_checkpoint
+import svdvit
+import train
+from support.files import hash_code
+from support.shapes import draw_shape
+from svdvit import load_checkpoint, to_tensor
 
 
 def cached(photos, model=None, freeze=2, precision="float32", crop=1.0, banner=0):
     split = replace(data.load(str(photos))[0], banner=banner)
-    return frozen_tokens(
-        model or small_model(), data.Photos(split, 16, crop), freeze, precision, Path("cache")
-    )
+    s = train.Settings(**RECIPE | {"freeze": freeze, "crop": crop})
+    return train.cached_tokens(s, model or small_model(), data.Photos(split, 16, crop), precision)
+
+
+def written():
+    return {path: path.stat().st_mtime_ns for path in Path("cache").glob("*/*")}
 
 
 def contents(tokens):
@@ -41,26 +48,27 @@ def test_cached_and_uncached_runs_agree(photos, variant, freeze, precision, tole
             precision=precision,
             augment=False,
             cache=cache,
+            min_steps=0,
+            calibrate=False,
         )
-        assert any(Path("cache").glob("*.tokens")) == cache
-        images = torch.stack(
-            [data.to_tensor(data.draw_shape(i)[0].resize((16, 16))) for i in range(4)]
-        )
+        assert any(Path("cache").glob("*/probe")) == cache
+        images = torch.stack([to_tensor(draw_shape(i)[0].resize((16, 16))) for i in range(4)])
         logits.append(load_checkpoint(f"{cache}/ckpt.pt")[0](images))
     assert logits[0].abs().max() > 0.03
     assert (logits[0] - logits[1]).abs().max() < tolerance * logits[0].abs().max()
 
 
-def test_other_variants_and_later_blocks_reuse_the_file(photos):
-    first = cached(photos).path
-    written = first.stat().st_mtime_ns
+def test_other_variants_and_later_blocks_reuse_the_files(photos):
+    cached(photos)
+    before = written()
     other = small_model(variant="mean", layer=3)
-    other.load_backbone(small_model().state_dict())
+    other.load_backbone(small_model(variant="cls").state_dict())
     other.blocks[2].norm1.bias.data += 1
-    assert cached(photos, other).path == first and first.stat().st_mtime_ns == written
+    cached(photos, other)
+    assert written() == before
 
 
-def test_whatever_changes_the_tokens_changes_the_file(photos):
+def test_whatever_changes_the_tokens_changes_the_folder(photos):
     nudged = [small_model(), small_model()]
     nudged[0].blocks[1].mlp.fc2.bias.data[0] += 1e-3
     nudged[1].cls_token.data += 1e-3
@@ -73,13 +81,13 @@ def test_whatever_changes_the_tokens_changes_the_file(photos):
         {"banner": 5},
         *({"model": model} for model in models),
     ]
-    assert len({cached(photos, **change).path for change in changes}) == len(changes)
+    assert len({cached(photos, **change).folder for change in changes}) == len(changes)
 
 
 def test_a_changed_image_is_noticed_whatever_its_date(photos):
     before, path = contents(cached(photos)), photos / "gull" / "0.png"
     stat = path.stat()
-    data.draw_shape(99)[0].save(path)
+    draw_shape(99)[0].save(path)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     after = contents(cached(photos))
     assert not after[0].equal(before[0]) and after[1:].equal(before[1:])
@@ -88,24 +96,15 @@ def test_a_changed_image_is_noticed_whatever_its_date(photos):
 def test_a_cut_file_is_computed_again(photos):
     tokens = cached(photos)
     whole = contents(tokens)
-    os.truncate(tokens.path, 1000)
+    os.truncate(tokens.folder / tokens.hashes[3], 1000)
     assert contents(cached(photos)).equal(whole)
 
 
-def test_building_on_fewer_frozen_blocks_gives_the_same_tokens(photos):
-    direct = contents(cached(photos))
-    shutil.rmtree("cache")
-    cached(photos, freeze=1)
-    model = small_model()
-    model.blocks[0].register_forward_hook(lambda *_: pytest.fail("block 1 ran again"))
-    assert contents(cached(photos, model)).equal(direct)
-
-
-def test_simultaneous_writers_leave_one_whole_file(photos):
+def test_simultaneous_writers_leave_only_whole_files(photos):
     model = small_model()
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: contents(cached(photos, model)), range(3)))
-    assert len(list(Path("cache").iterdir())) == 1
+    assert len(written()) == 1 + 21
     images = data.Photos(data.load(str(photos))[0], 16, 1.0)
     expected = model.inspect(contents(images), 2).tokens
     assert all(torch.allclose(result, expected, atol=1e-5) for result in results)
@@ -122,19 +121,61 @@ def test_a_disk_that_fills_up_names_the_cache_and_the_way_out(photos):
     import resource
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        with pytest.raises(
-            OSError, match=r"can't write cache.*\.tokens.*--cache-dir or --no-cache"
-        ):
+        with pytest.raises(OSError, match=r"can't write cache.*--cache-dir or --no-cache"):
             cached(photos)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(Path("cache").iterdir())
+    assert not written()
 
 
-def test_a_cache_from_before_reduced_decoding_is_not_found(photos, monkeypatch):
+def test_an_added_photo_costs_one_photo(photos):
+    cached(photos)
+    before = written()
+    draw_shape(99)[0].save(photos / "gull" / "new.png")
+    shutil.copy(photos / "gull" / "new.png", photos / "gull" / "copy.png")
+    cached(photos)
+    assert before.items() < written().items() and len(written()) == len(before) + 1
+
+
+def test_a_stopped_filling_goes_on_where_it_was(photos, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            data,
+            "preprocess",
+            Mock(wraps=data.preprocess, side_effect=[DEFAULT] * 9 + [KeyboardInterrupt]),
+        )
+        cached(photos)
+    before = written()
+    cached(photos)
+    assert (len(before), len(written())) == (1 + 8, 1 + 21) and before.items() < written().items()
+
+
+def test_an_edited_block_is_never_served_old_tokens(photos, monkeypatch):
+    before, forward = contents(cached(photos)), svdvit.Block.forward
     with monkeypatch.context() as patch:
-        patch.setattr("cache._FORMAT", 1)
-        old = cached(photos).path
-    assert cached(photos).path != old
+        patch.setattr(svdvit.Block, "forward", lambda self, x: 1.01 * forward(self, x))
+        images = contents(data.Photos(data.load(str(photos))[0], 16, 1.0))
+        torch.testing.assert_close(
+            contents(cached(photos)), small_model().inspect(images, 2).tokens
+        )
+    files = written()
+    assert contents(cached(photos)).equal(before) and written() == files
+
+
+def test_an_edit_that_touches_only_some_photos_is_noticed_too(photos, monkeypatch):
+    before, as_seen = cached(photos).folder, svdvit.as_seen
+
+    def edited(image):
+        return as_seen(image.rotate(90) if image.mode == "CMYK" else image)
+
+    monkeypatch.setattr(svdvit, "as_seen", edited)
+    assert cached(photos).folder != before
+
+
+def test_a_comment_is_no_change_to_the_code(monkeypatch):
+    monkeypatch.setattr("inspect.getsource", str)
+    plain = hash_code("def f():\n return 1")
+    assert plain == hash_code('"A."\ndef f():\n    "B."\n    return (1)  # C.')
+    assert plain != hash_code("def f():\n return 2")

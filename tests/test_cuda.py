@@ -9,9 +9,9 @@ import torch
 from conftest import run, small_model
 from PIL import Image
 
-import data
 import evaluate
 from rsvd import rsvd
+from support.shapes import draw_shape
 from svdvit import VARIANTS
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -54,7 +54,7 @@ def test_a_run_learns_and_opens_on_the_cpu(capsys, changes):
     for colour in ("red", "green", "blue"):
         Path("set", colour).mkdir(parents=True)
         for i in range(10):
-            tinted = Image.blend(data.draw_shape(i)[0], Image.new("RGB", (64, 64), colour), 0.8)
+            tinted = Image.blend(draw_shape(i)[0], Image.new("RGB", (64, 64), colour), 0.8)
             tinted.save(f"set/{colour}/{i}.png")
     recipe = {"device": "cuda", "workers": 2, "augment": False, "epochs": 20, "head_lr": 3e-2}
     run("set", "run", variant="spc+ssva+idrsvd", **recipe | changes)

@@ -1,16 +1,19 @@
+import hashlib
 import io
 import struct
-from collections import Counter
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from torchvision import transforms
 
 import data
-from svdvit import preprocess
+from support.files import hash_of
+from support.shapes import draw_shape
+from svdvit import center_crop, load_checkpoint, preprocess, to_tensor
 
 ORANGE = (255, 128, 0)
 NEEDS_AVIF = pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="old Pillow")
@@ -70,14 +73,14 @@ def test_an_exif_rotation_gives_the_upright_twin(orientation, turn):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind, share", [("JPEG", 0.5), ("PNG", 0.5), ("WEBP", 0.5), ("JPEG", 0)])
 def test_a_cut_image_is_named_in_one_line(photos, kind, share, workers):
-    data.draw_shape(0)[0].save(content := io.BytesIO(), kind)
+    draw_shape(0)[0].save(content := io.BytesIO(), kind)
     (photos / "tern" / "bad.jpg").write_bytes(content.getvalue()[: int(share * content.tell())])
     split = data.load(str(photos))[0]
     with pytest.raises(ValueError, match=r"^\S*bad\.jpg is empty, cut short[^\n]*\Z"):
         list(data.Loader(data.Photos(split, 16, 1), range(len(split)), 8, workers).epoch())
 
 
-@pytest.mark.parametrize("side", [9000, 12000, 20000])  # below, at and past Pillow's own alarms
+@pytest.mark.parametrize("side", [9000, 20000, 30000])  # below, at and past Pillow's own alarms
 @pytest.mark.filterwarnings("error")
 def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     (tmp_path / "big.ppm").write_bytes(f"P6 {side} {side} 255 ".encode())
@@ -85,14 +88,8 @@ def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
         data.read_image("big.ppm")
 
 
-def test_a_program_can_change_that_limit(monkeypatch):
-    monkeypatch.setattr(data, "MAX_PIXELS", 10)
-    with pytest.raises(ValueError, match="more than 10 pixels"):
-        saved(Image.new("RGB", (4, 4)), "a.png")
-
-
 def test_the_test_crop_matches_torchvision():
-    image = data.draw_shape(0)[0].resize((340, 256))
+    image = draw_shape(0)[0].resize((340, 256))
     recipe = transforms.Compose(
         [
             transforms.Resize(256),
@@ -101,19 +98,20 @@ def test_the_test_crop_matches_torchvision():
             transforms.Normalize(0.5, 0.5),
         ]
     )
-    torch.testing.assert_close(data.to_tensor(data.center_crop(image, 224, 0.875)), recipe(image))
+    torch.testing.assert_close(to_tensor(center_crop(image, 224, 0.875)), recipe(image))
 
 
 def test_a_crop_of_zero_squeezes_the_whole_photo():
-    image = data.draw_shape(0)[0].resize((300, 70))
-    expected = data.to_tensor(transforms.Resize((32, 32))(image))
+    image = draw_shape(0)[0].resize((300, 70))
+    expected = to_tensor(transforms.Resize((32, 32))(image))
     assert preprocess(image, 32, crop=0).equal(expected)
 
 
 @pytest.mark.parametrize("name", ["IMG_1.HEIC", "renamed.jpg"])
-def test_heic_is_named_as_such(name):
+def test_heic_is_named_as_such(name, monkeypatch):
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     Path(name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(200))
-    with pytest.raises(ValueError, match="is a HEIC photo.*Convert it to JPEG"):
+    with pytest.raises(ValueError, match="is a HEIC photo.*pip install pillow-heif"):
         data.read_image(name)
 
 
@@ -129,14 +127,6 @@ def test_an_epoch_is_a_function_of_its_seed(photos):
     assert epoch(parallel, 3).equal(epoch(plain, 3))
     assert not dataset[0, 1][0].equal(dataset[0, 2][0])
     assert torch.get_rng_state().equal(state)
-
-
-def test_hold_out_is_stratified_and_seeded():
-    labels = [0] * 50 + [1] * 10 + [2] * 2 + [3]
-    keep, held = data.hold_out(labels, 0.2, 0)
-    assert Counter(labels[i] for i in held) == {0: 10, 1: 2, 2: 1}
-    assert sorted(keep + held) == list(range(63))
-    assert held == data.hold_out(labels, 0.2, 0)[1] != data.hold_out(labels, 0.2, 1)[1]
 
 
 def test_an_odd_exif_block_still_gives_the_upright_photo():
@@ -156,8 +146,8 @@ def test_an_unreadable_exif_block_is_ignored(name):
 def test_preprocess_turns_a_photo_once_as_pillow_does(orientation, name):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    data.draw_shape(0)[0].resize((40, 30)).save(name, exif=exif)
-    expected = data.to_tensor(data.center_crop(ImageOps.exif_transpose(Image.open(name)), 16, 0.9))
+    draw_shape(0)[0].resize((40, 30)).save(name, exif=exif)
+    expected = to_tensor(center_crop(ImageOps.exif_transpose(Image.open(name)), 16, 0.9))
     photos = data.Photos(data.Split([Path(name)], [0], [], [name]), 16, 0.9)
     assert preprocess(Image.open(name), 16, 0.9).equal(expected)
     assert photos[0, None][0].equal(expected)
@@ -165,7 +155,7 @@ def test_preprocess_turns_a_photo_once_as_pillow_does(orientation, name):
 
 @pytest.mark.parametrize("augment, decoded", [(False, (750, 600)), (True, (1500, 1200))])
 def test_a_large_jpeg_is_decoded_small_but_never_too_small(augment, decoded, monkeypatch):
-    data.draw_shape(0)[0].resize((3000, 2400), Image.Resampling.BICUBIC).save("a.jpg", quality=95)
+    draw_shape(0)[0].resize((3000, 2400), Image.Resampling.BICUBIC).save("a.jpg", quality=95)
     photos = data.Photos(data.Split([Path("a.jpg")], [0], [], ["a"]), 224, 0.875, augment)
     sizes, read = [], data.read_image
 
@@ -185,6 +175,84 @@ def test_the_random_crop_matches_torchvision(seed):
     split = data.load("shapes")[0]
     steps = [transforms.RandomResizedCrop(16), transforms.RandomHorizontalFlip()]
     torch.manual_seed(seed)
-    expected = data.to_tensor(transforms.Compose(steps)(split.picture(0)))
+    expected = to_tensor(transforms.Compose(steps)(split.picture(0)))
     found = data.Photos(split, 16, 1, augment=True)[0, seed][0]
     torch.testing.assert_close(found, expected, atol=2.01 / 127.5, rtol=0)
+
+
+def test_heic_is_read_where_its_package_is():
+    pytest.importorskip("pillow_heif")
+    read = saved(Image.new("RGB", (64, 48), ORANGE), "a.heic")
+    assert read.size == (64, 48) and np.abs(np.asarray(read).astype(int) - ORANGE).max() <= 3
+
+
+@pytest.mark.parametrize(
+    "name, mode", [("a.png", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.jpg", "RGB")]
+)
+def test_a_colour_profile_is_applied_once(name, mode):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # In this profile, the first number of a pixel stands for blue and the last for red.
+    swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    image = Image.new("RGB", (8, 8), ORANGE[::-1]).convert(mode, palette=Image.Palette.ADAPTIVE)
+    read = saved(image, name, icc_profile=swapped)
+    assert np.abs(np.asarray(read).astype(int) - ORANGE).max() <= 3
+    assert preprocess(read, 8, 0).equal(preprocess(Image.open(name), 8, 0))
+
+
+def test_a_broken_colour_profile_is_ignored():
+    assert (
+        saved(Image.new("RGB", (2, 2), ORANGE), "a.png", icc_profile=b"junk").getpixel((0, 0))
+        == ORANGE
+    )
+
+
+def test_a_short_exif_block_is_ignored():
+    assert saved(Image.new("RGB", (96, 64)), "a.png", exif=b"Exif\0\0MM\0*").size == (96, 64)
+
+
+def test_preprocess_leaves_the_callers_photo_alone():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (40, 30)).save("a.jpg", exif=exif)
+    preprocess(photo := Image.open("a.jpg"))
+    assert photo.size == (40, 30) and photo.getexif()[0x0112] == 6
+
+
+@pytest.mark.parametrize(
+    "name, low, high, kind",
+    [
+        ("thermal.png", 7000, 7765, np.uint16),
+        ("12-bit.tif", 0, 4095, np.uint16),
+        ("14-bit.tif", 0, 16383, np.uint16),
+        ("32-bit.tif", 0, 2**30, np.int32),
+        ("signed.tif", -30000, 30000, np.int32),
+        ("float.tif", 0, 1, np.float32),
+    ],
+)
+def test_an_ambiguous_range_of_pixels_is_an_error(name, low, high, kind):
+    with pytest.raises(ValueError, match=f"{name}: its pixels run from .* Convert"):
+        saved(Image.fromarray(np.linspace(low, high, 400).astype(kind).reshape(20, 20)), name)
+
+
+def test_the_limit_is_on_what_is_decoded():
+    Image.new("L", (16320, 12240), 77).save("a.jpg")
+    assert data.read_image("a.jpg", 448).size == (2040, 1530)
+    with pytest.raises(ValueError, match="more than 80,000,000 pixels"):
+        data.read_image("a.jpg")
+
+
+def test_no_file_is_held_whole_to_hash_it():
+    Path("large").write_bytes(content := bytes(30_000_000))
+    tracemalloc.start()
+    found, (_, peak) = hash_of(Path("large")), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found == hashlib.sha256(content).hexdigest()[:32] and peak < 5_000_000
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_reduced_decoding_hardly_moves_a_probability(checkpoint, number):
+    model = load_checkpoint(checkpoint)[0]
+    draw_shape(number)[0].resize((4000, 3000), Image.Resampling.BICUBIC).save("a.jpg", quality=90)
+    reduced = data.Photos(data.Split([Path("a.jpg")], [0], [], ["a"]), 16, model.crop)[0, None][0]
+    both = torch.stack([reduced, model.preprocess(Image.open("a.jpg"))])
+    assert 0 < model(both).softmax(1).diff(dim=0).abs().max() < 0.01

@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.io
-from conftest import ROOT, run
+from conftest import ROOT, noise_photos, run
 from PIL import Image
 from torchvision import datasets
 
 import data
 from support import datasets as named
+from support import download
 
 
 @pytest.mark.parametrize(
@@ -114,14 +115,17 @@ CUB = {
 }
 
 
+@pytest.mark.parametrize("lost", [5, 15_000])  # Only gzip's own check sees the first.
 @pytest.mark.parametrize("with_sum", [True, False])
-def test_a_cut_download_is_never_taken_for_a_whole_one(server, monkeypatch, tmp_path, with_sum):
+def test_a_cut_download_is_never_taken_for_a_whole_one(
+    server, monkeypatch, tmp_path, with_sum, lost
+):
     archive = serve(server, monkeypatch, "CUB_200_2011", CUB, with_sum)
     whole = archive.read_bytes()
-    archive.write_bytes(whole[: len(whole) // 2])
+    archive.write_bytes(whole[:-lost])
     with pytest.raises(OSError, match="wrong checksum" if with_sum else "a.tgz.*Remove it"):
         data.load("cub")
-    (tmp_path / "data" / "a.tgz").unlink(missing_ok=with_sum)
+    (tmp_path / "data" / "a.tgz").unlink()
     assert not list((tmp_path / "data").iterdir())
 
     archive.write_bytes(whole)
@@ -166,7 +170,7 @@ def test_a_verified_archive_outlives_a_failure_to_unpack(server, monkeypatch):
         raise PermissionError("a virus scanner has the folder open")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="scanner.*has been kept"):
-        patch.setattr(named, "rename", refuse)
+        patch.setattr(download, "rename", refuse)
         data.load("cub")
     served.unlink()
     assert data.load("cub")[0].classes == ["gull", "tern"]
@@ -174,10 +178,10 @@ def test_a_verified_archive_outlives_a_failure_to_unpack(server, monkeypatch):
 
 def test_unpacking_needs_no_extraction_filter_and_stays_inside(server, monkeypatch, tmp_path):
     monkeypatch.delattr(tarfile.TarFile, "extractall")  # Debian 12's takes no `filter`.
-    named.unpack(serve(server, monkeypatch, "set", {"a/b.txt": b"hello"}), tmp_path / "out")
+    download.unpack(serve(server, monkeypatch, "set", {"a/b.txt": b"hello"}), tmp_path / "out")
     assert (tmp_path / "out/set/a/b.txt").read_text() == "hello"
     with pytest.raises(tarfile.TarError, match="outside"):
-        named.unpack(serve(server, monkeypatch, "set", {"../../b.txt": b""}), tmp_path / "out")
+        download.unpack(serve(server, monkeypatch, "set", {"../../b.txt": b""}), tmp_path / "out")
     assert not (tmp_path / "b.txt").exists()
 
 
@@ -187,3 +191,14 @@ def test_importing_reads_none_of_torchvisions_private_names():
         "d.FGVCAircraft = d.Food101 = d.CIFAR100 = None; import train"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "dataset, data_dir",
+    [("here/CUB_200_2011", "data"), ("here", "data"), ("cub", "here/CUB_200_2011")],
+)
+def test_cubs_own_folder_in_the_wrong_flag_says_what_to_type(tmp_path, dataset, data_dir):
+    noise_photos("here/CUB_200_2011/images/gull", "here/CUB_200_2011/segmentations/gull")
+    (tmp_path / "here/CUB_200_2011/image_class_labels.txt").touch()
+    with pytest.raises(ValueError, match="Give --dataset cub and, as --data-dir, .*here$"):
+        data.load(dataset, data_dir)

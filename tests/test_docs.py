@@ -13,7 +13,7 @@ from conftest import ROOT, python_blocks, run
 import evaluate
 from experiments import pictures, tutorial
 from experiments.intervals import mean_interval
-from settings import Settings
+from train import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -1,6 +1,5 @@
 import csv
 import json
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,12 +8,13 @@ from unittest.mock import Mock
 import pytest
 import scipy.stats
 import torch
-from conftest import as_version_1, birds, fails, noise_photos, run, script
+from conftest import as_version_1, birds, fails, make_photos, noise_photos, run, script
 
 import data
 import evaluate
 from support import answers
-from svdvit import load_checkpoint, preprocess
+from support.shapes import draw_shape
+from svdvit import center_crop, load_checkpoint, preprocess, to_tensor
 
 
 def as_json(capsys, *arguments):
@@ -51,7 +51,7 @@ def test_it_repeats_the_runs_scores_from_any_folder(photos, tmp_path, capsys, mo
 def test_the_split_is_remembered(checkpoint, photos, tmp_path, capsys):
     before = as_json(capsys, checkpoint)
     for i in range(9):
-        data.draw_shape(100 + i)[0].save(photos / "gull" / f"0-new-{i}.png")
+        draw_shape(100 + i)[0].save(photos / "gull" / f"0-new-{i}.png")
     assert as_json(capsys, checkpoint) == before and before["count"] == 3
     moved = shutil.move(photos, tmp_path / "moved")
     assert as_json(capsys, checkpoint, "--dataset", moved) == before
@@ -62,7 +62,7 @@ def test_the_split_is_remembered(checkpoint, photos, tmp_path, capsys):
 def test_a_new_folder_is_scored_whole(checkpoint, tmp_path, capsys):
     (tmp_path / "new" / "wren").mkdir(parents=True)
     for i in range(4):
-        data.draw_shape(100 + i)[0].save(tmp_path / "new" / "wren" / f"new-{i}.png")
+        draw_shape(100 + i)[0].save(tmp_path / "new" / "wren" / f"new-{i}.png")
     assert as_json(capsys, checkpoint, "--dataset", "new")["count"] == 4
     noise_photos("new/dodo")
     assert "dodo" in fails(evaluate.main, checkpoint, "--dataset", "new")
@@ -72,7 +72,7 @@ def test_photos_get_the_models_answer(checkpoint, photos, capsys):
     paths = [photos / "gull/0.png", photos / "wren/1.png"]
     model, saved = load_checkpoint(checkpoint)
     for path, answer in zip(paths, as_json(capsys, checkpoint, *paths), strict=True):
-        image = data.to_tensor(data.center_crop(data.read_image(path), 16, 0.875))
+        image = to_tensor(center_crop(data.read_image(path), 16, 0.875))
         probability, best = model(image[None])[0].softmax(0).max(0)
         assert answer == {
             "path": str(path),
@@ -138,7 +138,7 @@ def test_a_held_out_photo_is_followed_by_its_contents(checkpoint, photos, capsys
     moved = path.rename(path.with_name("renamed.png"))
     assert as_json(capsys, checkpoint) == before
     moved.unlink()
-    data.draw_shape(999)[0].save(path)
+    draw_shape(999)[0].save(path)
     assert "have changed" in fails(evaluate.main, checkpoint)
 
 
@@ -219,26 +219,10 @@ def test_an_empty_folder_costs_no_other_its_answers(checkpoint, photos, capsys):
     assert "no photos" in fails(evaluate.main, checkpoint, "empty")
 
 
-def test_logits_that_are_not_numbers_are_wrong_answers():
-    assert evaluate.score(torch.full((4, 3), torch.nan), [0, 1, 2, 0])["top1"] == 0
-
-
 def test_the_worst_classes_come_first():
-    split = data.Split([], [0] * 4 + [1] * 2 + [2], ["gull", "tern", "wren"], [])
+    labels, classes = [0] * 4 + [1] * 2 + [2], ["gull", "tern", "wren"]
     logits = torch.eye(3)[[0, 0, 0, 1, 0, 0, 2]]
-    assert "right / all: tern 0 / 2; gull 3 / 4\n" in answers.mistakes(logits, split)
-
-
-def test_each_threshold_can_be_checked_against_the_csv(checkpoint, capsys):
-    noise_photos("new/gull", "new/tern", "new/wren", count=14)
-    evaluate.main([str(checkpoint), "--dataset", "new", "--csv", "a.csv"])
-    pattern = r"at or above ([\d.]+): (\d+)% of the photos, ([\d.]+)% right"
-    found, rows = re.findall(pattern, capsys.readouterr().out), read_csv("a.csv")
-    assert len(found) == 4 and int(found[0][1]) >= 90 and int(found[-1][1]) < 40
-    for cut, share, accuracy in found:
-        kept = [int(row["correct"]) for row in rows if float(row["probability"]) >= float(cut)]
-        assert float(share) == pytest.approx(100 * len(kept) / 42, abs=0.5)
-        assert float(accuracy) == pytest.approx(100 * sum(kept) / len(kept), abs=0.05)
+    assert "right / all: tern 0 / 2; gull 3 / 4\n" in answers.mistakes(logits, labels, classes)
 
 
 @pytest.mark.parametrize("more", [["new"], ["new", "--json"], ["--dataset", "new"]])
@@ -273,3 +257,45 @@ def test_version_1_does_not_trust_a_folder_that_has_changed(checkpoint, photos, 
     photos.rename("moved")
     birds(photos)
     assert as_json(capsys, checkpoint, "--dataset", "moved") == before
+
+
+def test_logits_that_are_not_numbers_stop_the_scoring(checkpoint):
+    saved = torch.load(checkpoint)
+    saved["model"]["head.bias"][0] = torch.nan
+    torch.save(saved, checkpoint)
+    assert "not finite" in fails(evaluate.main, checkpoint)
+
+
+@pytest.mark.parametrize("name, marked", [("crème", True), ("cream", False)])
+def test_a_csv_file_beyond_ascii_gets_the_mark_that_excel_needs(name, marked):
+    run(make_photos(Path("set"), [name, "tern"]), "run")
+    evaluate.main(["run", "set", "--csv", "a.csv"])
+    for path in map(Path, ("a.csv", "run/predictions.csv")):
+        assert path.read_bytes().startswith(b"\xef\xbb\xbf" * marked + b"image,")
+        assert name in path.read_text("utf-8-sig")
+
+
+@pytest.mark.parametrize("true_temperature", [0.3, 1, 4])
+def test_calibration_finds_the_temperature_that_drew_the_labels(true_temperature):
+    torch.manual_seed(0)
+    head, features = torch.nn.Linear(8, 5), 3 * true_temperature * torch.randn(20_000, 8)
+    logits = head(features).detach()
+    labels = torch.multinomial((logits / true_temperature).softmax(1), 1)[:, 0]
+    found = evaluate.calibrate(head, logits, labels.tolist())
+    assert found == pytest.approx(true_temperature, rel=0.03)
+    torch.testing.assert_close(head(features), logits / found, atol=1e-4, rtol=0)
+
+
+def test_if_every_answer_is_right_calibration_keeps_platts_doubt():
+    logits = torch.eye(3)[labels := [0, 1, 2] * 6]
+    temperature = evaluate.calibrate(torch.nn.Identity(), logits, labels)
+    assert (logits / temperature).softmax(1).max() == pytest.approx(19 / 20, abs=1e-3)
+
+
+def test_a_run_is_calibrated_once_and_no_answer_changes(photos):
+    scores = [run(photos, f"{on}", calibrate=on, epochs=5) | {"out": 0} for on in (False, True)]
+    run(photos, "True", calibrate=True, epochs=5, resume=True)
+    (plain, _), (calibrated, saved) = load_checkpoint("False"), load_checkpoint("True")
+    images = torch.randn(4, 3, 16, 16)
+    assert scores[0] == scores[1] and abs(saved["temperature"] - 1) > 0.05
+    torch.testing.assert_close(calibrated(images) * saved["temperature"], plain(images))

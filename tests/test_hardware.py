@@ -87,15 +87,15 @@ def test_too_little_shared_memory_names_both_ways_out(checkpoint, photos, monkey
     ],
 )
 def test_every_device_runs_out_of_memory_in_the_same_words(photos, monkeypatch, error):
-    monkeypatch.setattr(train._Learner, "step", Mock(side_effect=error))
+    monkeypatch.setattr(train, "step", Mock(side_effect=error))
     assert "Lower --micro-batch" in fails(train.main, *flags(photos, "run"))
 
 
 def test_the_device_and_a_cpus_prospects_come_before_any_download(monkeypatch, capsys):
-    monkeypatch.setattr("support.datasets.download", Mock(side_effect=OSError("downloading")))
+    monkeypatch.setattr("support.download.download", Mock(side_effect=OSError("downloading")))
     assert "downloading" in fails(train.main, "--device", "cpu")
     first, second = capsys.readouterr().err.splitlines()
-    assert first.startswith("spc on cpu in") and "--config configs/quick.yaml" in second
+    assert first.startswith("spc on cpu in") and "can take days" in second
 
 
 def trace_on_cuda(model):

@@ -6,8 +6,9 @@ from conftest import fails, run
 from PIL import Image
 
 import data
-from experiments import heatmaps, models
-from svdvit import load_checkpoint
+from experiments import heatmaps
+from support.shapes import draw_shape
+from svdvit import load_checkpoint, preprocess
 
 
 def test_the_panels_show_the_vectors_on_a_scale_centred_on_zero(checkpoint, photos):
@@ -22,7 +23,7 @@ def test_the_panels_show_the_vectors_on_a_scale_centred_on_zero(checkpoint, phot
         )
     )
     panels = [axis.images[0] for axis in figure.axes if axis.get_title() == "layer 3, vector 2"]
-    image = models.whole(data.read_image(path), 16)
+    image = preprocess(data.read_image(path), 16, 0)
     vector = load_checkpoint(checkpoint)[0].inspect(image[None], 3).u[0, 4:, 1].view(4, 4)
     assert len(panels) == 2 and panels[0].get_clim() == (-1, 1)
     assert np.allclose(panels[0].get_array(), vector / vector.abs().max())
@@ -47,6 +48,6 @@ def test_a_shape_is_drawn_by_its_name_with_the_runs_prediction():
     )
     axes = heatmaps._figure(args).axes
     assert axes[0].get_xlabel() == f"{row['prediction']} ({float(row['probability']):.0%})"
-    assert np.array_equal(axes[0].images[0].get_array(), data.draw_shape(4000)[0])
+    assert np.array_equal(axes[0].images[0].get_array(), draw_shape(4000)[0])
     attention = next(axis for axis in axes if axis.get_title().startswith("attention"))
     assert [image.get_alpha() for image in attention.images] == [None, 0.6]

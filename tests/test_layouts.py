@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from conftest import birds, fails, flags, make_photos, noise_photos
+from PIL import Image
 
 import data
 import train
@@ -171,7 +172,9 @@ def test_listing_and_splitting_grow_linearly():
         times = []
         for _ in range(3):
             began = time.process_time()
-            data.hold_out(data.load(str(classes))[0].labels, 0.2, 0)
+            split = data.load(str(classes))[0]
+            split.hashes = split.names
+            data.hold_out(split, 0.2, 0, {}, set())
             times.append(time.process_time() - began)
         return min(times)
 
@@ -180,3 +183,17 @@ def test_listing_and_splitting_grow_linearly():
         assert seconds(5000) < 20 * seconds(500)
     finally:
         gc.enable()
+
+
+def test_no_class_or_file_vanishes_without_a_word(capsys):
+    birds("set")
+    Path("set/skua").mkdir()
+    Image.new("RGB", (8, 8), "red").save("set/skua/a.jp2")
+    Path("set/petrel").mkdir()
+    for name in ("petrel/1.DNG", "petrel/2.dng", "gull/report.pdf"):
+        Path("set", name).write_text("not a photo")
+    split = data.load("set")[0]
+    assert split.classes == ["gull", "skua", "tern"]
+    assert split.picture(split.names.index("skua/a.jp2")).getpixel((0, 0)) == (255, 0, 0)
+    said = capsys.readouterr().err
+    assert "2 .dng, 1 .pdf" in said and "give no class: petrel." in said

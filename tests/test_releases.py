@@ -1,8 +1,6 @@
-"""The two promises: each release's files still open, and its names and flags still work."""
+"""Each release's stored runs still open, give the same answers, and resume."""
 
-import importlib
 import json
-import operator
 import shutil
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import pytest
 import releases as make
 import torch
 
-import data
 import evaluate
 import train
 from svdvit import load_checkpoint
@@ -29,9 +26,11 @@ def assert_logits(folder, release, name, tolerance):
     )
 
 
-@pytest.mark.parametrize("release, name", [*FINISHED, (1, "half"), (2, "half")])
+@pytest.mark.parametrize(
+    "release, name", [*FINISHED, *((release, "half") for release in make.RUNS)]
+)
 def test_its_checkpoints_give_the_same_logits(release, name):
-    assert load_checkpoint(kept(release, name))[1]["version"] == release
+    assert load_checkpoint(kept(release, name))[1]["version"] == min(release, 2)
     assert_logits(kept(release, name), release, name, 1e-5)
 
 
@@ -49,49 +48,19 @@ def test_its_runs_give_the_same_scores_on_the_same_photos(release, name, capsys)
         assert Path("run", file).read_text() == (folder / file).read_text()
 
 
+@pytest.mark.parametrize("by", ["its config", "its first command", "its folder alone"])
 @pytest.mark.parametrize("release", make.RUNS)
-def test_its_half_finished_run_ends_as_it_would_have(release):
+def test_its_half_finished_run_ends_as_it_would_have(release, by):
     make.write_photos()
     shutil.copytree(kept(release, "half"), "run")
     _, before = load_checkpoint("run/ckpt.pt")
-    again = "--config run/config.yaml --dataset photos --cache-dir cache --out run --resume"
+    again = {
+        "its config": "--config run/config.yaml",
+        "its first command": f"{make.RECIPE} {make.HALF[release]}",
+        "its folder alone": "",
+    }[by] + " --dataset photos --cache-dir cache --out run --resume"
     train.main(again.split())
     _, after = load_checkpoint("run/ckpt.pt")
     assert (len(before["history"]), len(after["history"])) == (2, 4)
     assert after["history"][:2] == before["history"] and after["held_out"] == before["held_out"]
     assert_logits("run", release, "half, when finished", 1e-3)
-
-
-@pytest.mark.parametrize("release", make.RUNS)
-def test_its_names_and_arguments_remain(release):
-    names = json.loads(kept(release, "interface.json").read_text())["names"]
-    assert len(names) > 50
-    for key, before in names.items():
-        module, _, attribute = key.partition(":")
-        value = operator.attrgetter(attribute)(importlib.import_module(module))
-        if before is None:
-            continue
-        now = make.arguments(value)
-        by_name = {name: (place, kind, default) for place, (name, kind, default) in enumerate(now)}
-        for place, (name, kind, default) in enumerate(before):
-            new_place, new_kind, new_default = by_name.pop(name)
-            assert kind == "KEYWORD_ONLY" or (new_place, new_kind) == (place, kind), (key, name)
-            assert default in (None, new_default), (key, name)
-        for name, (_, kind, default) in by_name.items():
-            assert default is not None or kind.startswith("VAR_"), f"{key} now needs {name}"
-
-
-@pytest.mark.parametrize("release", make.RUNS)
-def test_its_flags_remain(release):
-    commands = json.loads(kept(release, "interface.json").read_text())["flags"]
-    assert len(commands["train"]) > 40
-    for module, flags in commands.items():
-        now = make.flags(importlib.import_module(module).main)
-        for flag, (default, choices) in flags.items():
-            # The one default that names the checkout is wherever that is.
-            assert now[flag][0] == default or default.endswith("/docs"), (module, flag)
-            assert not now[flag][1] or set(choices) <= set(now[flag][1]), (module, flag)
-
-
-def test_hold_out_still_gives_the_releases_split():
-    assert data.hold_out([0] * 10 + [1] * 10, 0.2, 0)[1] == [6, 9, 10, 14]

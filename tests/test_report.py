@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, fails
+from conftest import ROOT, fails, run
 from PIL import Image
 
 from experiments import report
@@ -48,7 +48,7 @@ def test_a_label_names_only_the_settings_that_its_variant_uses():
 
 
 def test_a_report_with_no_pairs_is_only_its_table():
-    lines = report.write([record("cls", 0, "10")], Path("r")).splitlines()
+    lines = report.markdown([record("cls", 0, "10")]).splitlines()
     assert [line[:1] for line in lines] == ["|"] * 3
 
 
@@ -106,3 +106,28 @@ def test_the_published_tables_follow_from_their_runs(path):
 def test_another_file_is_refused():
     Path("metrics.jsonl").write_text('{"epoch": 1}\n')
     assert "not a file of runs" in fails(report.main, "metrics.jsonl")
+
+
+def test_a_new_field_of_config_is_compared_and_labelled(monkeypatch):
+    monkeypatch.setattr(report, "METHOD", report.METHOD | {"taps"})
+    found = rows([record("cls", 0, "1000"), *(record("mine", 0, "1100", taps=n) for n in (2, 3))])
+    assert [(row["model"], row["minus cls"]) for row in found[1:]] == [
+        ("mine taps=2", "25.0"),
+        ("mine taps=3", "25.0"),
+    ]
+
+
+def test_runs_that_were_typed_by_hand_are_paired(photos, capsys):
+    scores = {
+        (variant, seed): run(photos, f"{variant}{seed}", variant=variant, lr=lr, seed=seed)["top1"]
+        for variant, lr in (("cls", 0.001), ("spc", 0.03))
+        for seed in (0, 1)
+    }
+    capsys.readouterr()
+    report.main(["cls0", "cls1", "spc1", "spc0"])
+    header, _, plain, spc = capsys.readouterr().out.splitlines()[:4]
+    lead = sum(scores["spc", seed] - scores["cls", seed] for seed in (0, 1)) / 2
+    assert "Minus cls lr=0.001" in header and "| cls lr=0.001 |  | 2 |" in plain
+    assert "| spc lr=0.03 | 2 | 2 |" in spc and f"{lead:+.2f} [" in spc
+    assert "settings and the seed of another" in fails(report.main, "cls0", "cls0")
+    assert "not the folder of a finished run" in fails(report.main, "cls0", "photos")

@@ -7,11 +7,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-import yaml
-from conftest import RECIPE, fails, flags, run
+from conftest import RECIPE, fails, flags, make_photos, run
 
 import train
-from settings import Settings
 
 
 @pytest.mark.parametrize("change", [{"patch_size": 16}, {"depth": 12}, {"heads": 12}])
@@ -19,33 +17,6 @@ def test_a_change_to_the_default_value_is_a_change(checkpoint, photos, change):
     (name,) = change
     message = fails(train.main, *flags(photos, "run", resume=True, variant="cls", **change))
     assert f"{name} was {RECIPE[name]} and is now {change[name]}" in message
-
-
-def test_from_python_too(checkpoint, photos):
-    s = Settings(**RECIPE | {"depth": 12}, dataset=str(photos), out="run", resume=True)
-    with pytest.raises(ValueError, match="depth was 3"):
-        train.train(s)
-
-
-@pytest.mark.parametrize("recorded", [True, False])
-def test_other_weights_are_refused_and_moved_ones_are_not(checkpoint, photos, recorded):
-    def named():
-        return Path(yaml.safe_load(Path("second/config.yaml").read_text())["weights"]).name
-
-    run(photos, "other", seed=1)
-    scores = run(photos, "second", weights=checkpoint)
-    if not recorded:  # as a release wrote it
-        saved = torch.load("second/ckpt.pt")
-        del saved["origin"]
-        torch.save(saved, "second/ckpt.pt")
-    again = flags(photos, "second", resume=True, weights="other/ckpt.pt")
-    assert "weights was" in fails(train.main, *again)
-    assert run(photos, "second", resume=True, weights="gone.pt") == scores
-    assert named() == "ckpt.pt"
-
-    (shutil.move if recorded else shutil.copy)(checkpoint, "moved.pt")
-    assert run(photos, "second", resume=True, weights="moved.pt") == scores
-    assert named() == "moved.pt"
 
 
 def test_a_file_that_is_held_open_for_a_while_is_waited_for(photos, monkeypatch):
@@ -62,3 +33,60 @@ def test_a_file_that_is_held_open_for_a_while_is_waited_for(photos, monkeypatch)
     assert run(photos, "run")["count"] == 3 and sleep.call_count == 5
     refusals["ckpt.pt"] = 99
     assert "Access is denied" in fails(train.main, *flags(photos, "never"))
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_other_weights_are_refused_and_moved_ones_are_not(checkpoint, photos, recorded):
+    run(photos, "other", seed=1)
+    scores = run(photos, "second", weights=checkpoint)
+    if not recorded:  # as the first two releases wrote it
+        saved = torch.load("second/ckpt.pt")
+        del saved["origin"]
+        torch.save(saved, "second/ckpt.pt")
+    again = flags(photos, "second", resume=True, weights="other/ckpt.pt")
+    assert "doesn't hold the weights" in fails(train.main, *again)
+    assert run(photos, "second", resume=True, weights="gone.pt") == scores
+    (shutil.move if recorded else shutil.copy)(checkpoint, "moved.pt")
+    assert run(photos, "second", resume=True, weights="moved.pt") == scores
+
+
+def test_a_replaced_weights_file_is_refused_with_a_way_out(checkpoint, photos):
+    run(photos, "other", seed=1)
+    scores = run(photos, "second", weights=checkpoint)
+    shutil.copy("other/ckpt.pt", checkpoint)
+    message = fails(train.main, *flags(photos, "second", resume=True, weights=checkpoint))
+    assert "--out RUN --resume" in message
+    assert train.run(["--out", "second", "--resume"]) == scores
+
+
+def test_a_run_reads_a_checkpoint_once(checkpoint, photos, monkeypatch):
+    monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
+    run(photos, "second", weights=checkpoint)
+    assert load.call_count == 1
+    run(photos, "second", weights=checkpoint, resume=True)
+    assert load.call_count == 2
+
+
+def test_resume_takes_the_newest_checkpoint_that_agrees(photos):
+    first, second = (run(photos, None, lr=lr)["out"] for lr in (0.01, 0.02))
+    Path("runs/photos-spc-2-run3").mkdir()  # an aborted start
+    assert run(photos, None, lr=0.01, resume=True)["out"] == first
+    assert train.run(["--dataset", "photos", "--resume"])["out"] == second
+    assert run(photos, None, lr=0.03, resume=True)["out"].endswith("run4")
+    assert run(make_photos(Path("other/photos"), count=5), None, lr=0.01, resume=True)[
+        "out"
+    ].endswith("run5")
+
+
+def test_a_run_whose_freeze_stopped_at_the_pooling_resumes_with_its_command(photos):
+    scores = run(photos, None, freeze=3, min_steps=0)
+    assert run(photos, None, freeze=3, min_steps=0, resume=True) == scores
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "origin.json", "predictions.csv"])
+def test_a_file_that_is_not_ours_is_never_overwritten(photos, name, resume):
+    Path("exp").mkdir()
+    Path("exp", name).write_text("epochs: 1  # mine")
+    assert f"{name} would be overwritten" in fails(train.main, *flags(photos, "exp", resume=resume))
+    assert Path("exp", name).read_text() == "epochs: 1  # mine"

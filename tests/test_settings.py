@@ -2,13 +2,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
-import torch
-from conftest import ROOT, fails, run
+from conftest import ROOT, fails, first_model, parse, run
 
 import train
-from settings import Settings, parse
-from support import console, options
-from support.advice import check_settings
+from support import console, flags
+from train import Settings
 
 
 def test_the_defaults_are_the_papers_recipe():
@@ -36,13 +34,14 @@ def test_yaml_as_people_save_it(encoding, newline):
         "lr: 1e-3  # peak",
         "batch-size: '010'",
         "augment: No",
-        "dataset: no",
+        "dataset: cars",
+        "out: no",
         "head_lr:",
-        "out: Möwen 2024",
+        "data_dir: Möwen 2024",
     ]
     Path("a.yaml").write_bytes(newline.join(lines).encode(encoding))
     assert parse(["--config", "a.yaml"]) == Settings(
-        lr=0.001, batch_size=10, augment=False, dataset="no", out="Möwen 2024"
+        lr=0.001, batch_size=10, augment=False, dataset="cars", out="no", data_dir="Möwen 2024"
     )
 
 
@@ -87,7 +86,6 @@ def test_bad_yaml(text, cause):
         ("--config gone.yaml", "gone.yaml"),
         ("--weights gone.pt", "gone.pt"),
         ("--dataset birds", "birds is neither"),
-        ("--freeze 11 --layer 9", "inside the 11 frozen"),
         ("--freeze 13", "freeze"),
         ("--variant spc+idrsvd --stop-gradient", "ID-RSVD"),
         ("--rank 20", "sketch_size"),
@@ -116,18 +114,18 @@ def test_bad_yaml(text, cause):
     ],
 )
 def test_bad_flags_stop_before_any_work(line, cause, monkeypatch, tmp_path):
-    monkeypatch.setattr("support.download.urlopen", lambda *_, **__: pytest.fail("download"))
+    monkeypatch.setattr("torch.hub.urlopen", lambda *_, **__: pytest.fail("download"))
     assert cause in fails(train.main, *line.split())
     assert not list(tmp_path.iterdir())
 
 
 def test_flags_round_trip():
     s = Settings(dataset="-my 'photos'", augment=False, head_lr=1e-7, squared=True)
-    assert parse(console.flags(asdict(s))) == s
+    assert Settings(**flags.given(Settings, console.flags(asdict(s)), {})) == s
 
 
 def test_help_explains_every_flag_with_its_default():
-    helps = {action.dest: action.help for action in options.parser(Settings, {})._actions}
+    helps = {action.dest: action.help for action in flags.parser(Settings, {})._actions}
     for name, default in asdict(Settings()).items():
         explanation, _, shown = helps[name].partition(" (default: ")
         assert len(explanation) > 10 and shown.startswith(
@@ -140,7 +138,7 @@ def test_the_recipes_are_valid(name):
     assert parse(["--config", str(ROOT / "configs" / f"{name}.yaml")]) != Settings()
 
 
-@pytest.mark.parametrize("variant", ["cls", "mean", "subspace"])
+@pytest.mark.parametrize("variant", ["cls", "subspace"])
 def test_the_quick_recipe_takes_other_variants(variant):
     s = parse(["--config", "configs/quick.yaml", "--variant", variant])
     assert (s.dim, s.heads, s.patch_size, s.norm_eps, s.freeze) == (384, 6, 14, 1e-6, s.depth)
@@ -158,54 +156,25 @@ class Mine(Settings):
 
 
 def test_a_field_needs_no_comment_to_become_a_flag():
-    assert options.given(Mine, ["--silent", "4"], {}) == {"silent": 4}
-    assert "up to 100%" in options.parser(Mine, {}).format_help()
+    assert flags.given(Mine, ["--silent", "4"], {}) == {"silent": 4}
+    assert "up to 100%" in flags.parser(Mine, {}).format_help()
 
 
-@pytest.mark.parametrize("variant", ["cls", "mean", "spc"])
-def test_a_flag_that_the_variant_ignores_gets_a_note(photos, capsys, variant):
-    run(photos, "run", variant=variant, squared=True, epochs=1)
-    notes = [line for line in capsys.readouterr().err.splitlines() if "ignores" in line]
-    assert any("squared" in line for line in notes) == (variant != "spc")
+def test_help_starts_with_what_most_runs_need():
+    groups = flags.parser(Settings, {})._action_groups[2:]
+    assert len(groups) == 8 and len(groups[0]._group_actions) == 8
+    assert {"dataset", "out"} <= {action.dest for action in groups[0]._group_actions}
 
 
-@pytest.mark.parametrize("weights", ["in21k", "dinov2-small"])
-@pytest.mark.parametrize("variant", ["spc", "spc+ssva", "subspace"])
-def test_spc_on_dinov2_gets_a_warning(capsys, variant, weights):
-    check_settings(Settings(variant=variant, weights=weights), torch.device("cpu"), "float32")
-    harmful = weights == "dinov2-small" and variant != "subspace"
-    assert ("can do harm" in capsys.readouterr().err) == harmful
+def test_a_head_counts_toward_the_limit_on_parameters():
+    with pytest.raises(ValueError, match="limit is 5,000,000,000. Most are in the head"):
+        first_model(["--variant", "whitened"], classes=range(100_000))
 
 
-@pytest.mark.parametrize(
-    ("values", "slow"),
-    [
-        ({"variant": "subspace"}, True),
-        ({"variant": "covariance", "head_lr": 2e-3}, True),
-        ({"variant": "subspace", "head_lr": 2e-2}, False),
-        ({"variant": "subspace", "lr": 2e-2}, False),
-        ({"variant": "cls"}, False),
-    ],
-)
-def test_a_wide_head_at_a_low_rate_gets_a_note(capsys, values, slow):
-    check_settings(Settings(**values), torch.device("cpu"), "float32")
-    assert ("--head-lr 2e-2" in capsys.readouterr().err) == slow
-
-
-@pytest.mark.parametrize(
-    "line, noted",
-    [("", False), ("--variant cls", True), ("--variant cls --head-lr 8e-4", False)],
-)
-def test_the_quick_recipe_tells_cls_its_own_rate_and_says_nothing_else(capsys, line, noted):
-    s = parse(["--config", "configs/quick.yaml", *line.split()])
-    check_settings(s, torch.device("cpu"), "float32")
-    notes = capsys.readouterr().err.splitlines()[1:]
-    assert ["--head-lr 8e-4 --label-smoothing 0" in note for note in notes] == [True] * noted
-
-
-@pytest.mark.parametrize("variant", [[], ["--variant", "cls"]])
-def test_settings_from_an_earlier_run_get_no_note(photos, capsys, variant):
-    run(photos, "first", variant="subspace", layer=3, freeze=3)
-    capsys.readouterr()
-    check_settings(parse(["--weights", "first/ckpt.pt", *variant]), torch.device("cpu"), "float32")
-    assert "ignores" not in capsys.readouterr().err
+def test_only_our_own_errors_lose_their_traceback(photos, monkeypatch):
+    monkeypatch.setattr("svdvit.Block.forward", lambda *_, **__: int("a learner's slip"))
+    with pytest.raises(ValueError, match="learner's slip"):
+        run(photos, "run")
+    monkeypatch.setattr("data.as_seen", lambda _: int("another slip"))
+    with pytest.raises(ValueError, match="another slip"):
+        run(photos, "other", cache=False)

@@ -1,6 +1,8 @@
 """Who may import whom, and no file uses another's underscore names."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 
 import pytest
@@ -13,17 +15,9 @@ TREES = {
 }
 
 
-def running(node):
-    """Every node but those that only a type checker reads."""
-    yield node
-    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-        for child in ast.iter_child_nodes(node):
-            yield from running(child)
-
-
 def imports(tree):
     names = set()
-    for node in running(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -61,11 +55,29 @@ def test_the_layers():
 
 
 @pytest.mark.parametrize("name", [name for name in sorted(TREES) if name.startswith("support")])
-def test_support_imports_no_script_but_svdvit(name):
+def test_support_imports_no_script_even_for_an_annotation(name):
     scripts = {other for other in TREES if "." not in other}
-    assert imports(TREES[name]) & scripts <= {"svdvit"}
+    assert imports(TREES[name]) & scripts == set()
 
 
-def test_only_annotations_are_excused():
-    source = "if TYPE_CHECKING:\n import data\ndef f():\n if x:\n  import train"
-    assert imports(ast.parse(source)) == {"train"}
+def test_that_check_sees_into_blocks():
+    source = "if TYPE_CHECKING:\n import data\ndef f():\n import train"
+    assert imports(ast.parse(source)) == {"data", "train"}
+
+
+def test_six_scripts_stand_at_the_top():
+    scripts = {"rsvd", "svdvit", "weights_convert", "data", "evaluate", "train"}
+    assert {name for name in TREES if "." not in name} == scripts
+
+
+def test_no_file_beneath_train_sees_its_settings():
+    for name, tree in TREES.items():
+        if name != "train" and not name.startswith("experiments"):
+            assert not any(getattr(node, "id", "") == "Settings" for node in ast.walk(tree)), name
+
+
+def test_a_study_that_draws_nothing_needs_no_matplotlib():
+    code = "import sys; sys.modules['matplotlib'] = None; from experiments import "
+    code += "benchmark, fidelity, foreground, report; print('fine'); import experiments.curves"
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout == "fine\n" and "pip install matplotlib" in result.stderr

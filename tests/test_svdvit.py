@@ -1,6 +1,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import timm
@@ -162,8 +163,6 @@ def test_the_subspace_is_right_for_any_power(power, size):
     found = readout(x)[0, 24:]
     close(found, expected.flatten() / expected.norm())
     assert torch.autograd.grad(found.sum(), x)[0].isfinite().all()
-    if power == 2:  # What doesn't overflow keeps its scale.
-        close(readout.describe(x[:, 1:])[0] / s[0] ** 2, expected)
 
 
 def test_the_last_block_runs_the_same_attention_with_fewer_queries():
@@ -173,12 +172,6 @@ def test_the_last_block_runs_the_same_attention_with_fewer_queries():
     model(IMAGES)
     ((tokens, output),) = seen
     close(output, attention(tokens)[:, :4], 1e-6)
-
-
-def test_mean_is_a_class_of_its_own_however_it_is_asked_for():
-    spc = SPC(tokens=17, dim=24, variant="mean")
-    assert type(spc) is type(small_model(variant="mean").spc) is svdvit.Mean
-    assert spc.state_dict().keys() == SPC(tokens=17, dim=24).state_dict().keys()
 
 
 def test_the_subspace_is_blind_to_signs_and_to_the_patches_order(monkeypatch):
@@ -222,12 +215,7 @@ def test_a_new_pooling_takes_one_line_and_all_its_tokens_count(monkeypatch, phot
     for block in model.blocks[layer:]:
         x = block(x)
     close(model(IMAGES), model.head(model.norm(x[:, :8]).mean(1)))
-    assert model.config.pooled == 8
     assert run(photos, "run", variant="longest", layer=layer, epochs=1)["count"] == 3
-
-
-def test_the_built_in_token_counts():
-    assert [Config(variant=variant).pooled for variant in PAPERS] == [1, 8, 1, 8, 4, 8, 4]
 
 
 @pytest.mark.parametrize("variant, count", [("spc", 4), ("spc+ssva+idrsvd", 2)])
@@ -352,7 +340,7 @@ class Trap:
         ("bit", "damaged"),
         ("code", "not an SVD-ViT"),
         ("foreign", "not an SVD-ViT"),
-        ("newer", "format version 3"),
+        ("newer", "format version 99"),
         ("misfit", "don't match"),
     ],
 )
@@ -366,7 +354,7 @@ def test_bad_checkpoints(checkpoint, damage, message):
             {
                 "code": Trap(),
                 "foreign": saved["model"],
-                "newer": {**saved, "version": 3},
+                "newer": {**saved, "version": 99},
                 "misfit": {**saved, "model": {}},
             }[damage],
             checkpoint,
@@ -388,3 +376,39 @@ def test_the_lesson_prints_each_stage(monkeypatch, capsys):
         "(1, 4, 768)",
         "(1, 1000)",
     ]
+
+
+def test_the_last_blocks_shortcut_gives_attention_contiguous_tensors(monkeypatch):
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", spy := Mock(wraps=F.scaled_dot_product_attention)
+    )
+    small_model()(IMAGES)
+    assert spy.call_args.args[0].shape[2] == 4 and all(
+        x.is_contiguous() for x in spy.call_args.args
+    )
+
+
+@pytest.mark.parametrize("variant", ["spc", "spc+ssva", "spc+idrsvd"])
+def test_spc_takes_16_bit_tokens_under_autocast(variant):
+    spc, x = SPC(tokens=17, dim=24, variant=variant).eval(), torch.randn(2, 17, 24).bfloat16()
+    with torch.autocast("cpu"):
+        found = spc(x)
+    assert found.equal(spc(x.float()).bfloat16())
+
+
+def test_spcs_options_work_alone_and_beside_a_config():
+    assert SPC(Config(), rank=4)(torch.randn(1, 197, 768)).shape == (1, 200, 768)
+    for variant in ("spc", "spc+idrsvd"):
+        assert SPC(tokens=50, dim=64, rank=32, variant=variant)(torch.randn(1, 50, 64)).shape == (
+            1,
+            81,
+            64,
+        )
+    with pytest.raises(ValueError, match="Mean"):
+        SPC(variant="mean")
+
+
+def test_attentive_pools_as_pytorchs_attention_does():
+    readout, x = small_model(variant="attentive", patch_weight=0.5).readout, torch.randn(1, 17, 24)
+    sums = F.scaled_dot_product_attention(readout.queries[None], x[:, 1:], x[:, 1:]).flatten()
+    close(readout(x)[0], torch.cat([2 * x[0, 0] / x[0, 0].norm(), 0.5 * sums / sums.norm()]))

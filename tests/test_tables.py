@@ -11,17 +11,15 @@ from pathlib import Path
 
 import pytest
 import yaml
-from conftest import RECIPE, ROOT, fails, run
+from conftest import RECIPE, ROOT, fails, parse, run
 
-import data
-import settings
 import train
-from experiments import grid, tables
-from support.run_folder import Run
+from experiments import tables
+from support.shapes import draw_shape
 
 
 def expand(name, seeds=None, **overrides):
-    return grid.expand(str(ROOT / "configs" / name), seeds, overrides)
+    return tables.expand(str(ROOT / "configs" / name), seeds, overrides)
 
 
 def write_grid(photos, **keys):
@@ -48,13 +46,15 @@ def started(monkeypatch):
 
 def test_the_papers_grids():
     one, two, controls = (expand(f"{name}.yaml") for name in ("table1", "table2", "controls"))
-    assert (len(one), len(two), len(controls)) == (15, 70, 35)
-    assert all(run.values["signs"] == "solver" and run.paper for run in one + two)
+    assert (len(one), len(two), len(controls)) == (15, 70, 50)
+    assert all(run.values["signs"] == "sum" and run.marks["paper"] for run in one + two)
     assert {(r.values["weights"], r.values["eval_every"]) for r in one + two + controls} == {
         ("augreg", 10)
     }
     assert all(run.values["save_every"] == 10 for run in one + two + controls)
-    assert len({run.name for run in two} & {run.name for run in controls}) == 5  # cls runs once.
+    assert (
+        len({run.name for run in two} & {run.name for run in controls}) == 20
+    )  # cls and spc run once.
     assert len(expand("table1.yaml", ["0", "1", "2"])) == 45
 
 
@@ -64,7 +64,7 @@ def test_the_figures_are_the_papers(real_data):
         pytest.skip("the paper's text is not beside the test data")
     text = path.read_text("utf-8")
     first = text[text.index("ViT (CLS=1)\t") : text.index("4 Experiments")]
-    assert [run.paper for run in expand("table1.yaml")] == [
+    assert [run.marks["paper"] for run in expand("table1.yaml")] == [
         float(x) for x in re.findall(r"\t(\d\d\.\d\d)\t", first)
     ]
 
@@ -80,7 +80,7 @@ def test_the_figures_are_the_papers(real_data):
     ]
     cells = [(d, *m) for m in models for d in ("cub", "aircraft", "cars", "food101", "cifar100")]
     ours = {
-        (r.values["dataset"], r.values["variant"], r.values.get("layer")): r.paper
+        (r.values["dataset"], r.values["variant"], r.identity.get("layer")): r.marks["paper"]
         for r in expand("table2.yaml")
     }
     assert ours == dict(zip(cells, map(float, re.findall(r"\d\d\.\d\d", second)), strict=True))
@@ -88,8 +88,8 @@ def test_the_figures_are_the_papers(real_data):
 
 def test_an_override_keeps_only_the_figures_that_still_apply():
     runs = expand("table2.yaml", dataset="cars", layer=10)
-    assert [run.paper for run in runs] == [89.03, 88.60, 88.31, 89.40, 88.22, 89.85]
-    assert not any(run.paper for run in expand("table1.yaml", dataset="shapes"))
+    assert [run.marks["paper"] for run in runs] == [89.03, 88.60, 88.31, 89.40, 88.22, 89.85]
+    assert not any(run.marks["paper"] for run in expand("table1.yaml", dataset="shapes"))
 
 
 def test_a_dry_run_prints_commands_and_nothing_else(capsys, tmp_path):
@@ -106,7 +106,7 @@ def test_a_dry_run_prints_commands_and_nothing_else(capsys, tmp_path):
             "my $data; here",
         ]
     )
-    runs = [settings.parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
+    runs = [parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
     assert len({run.out for run in runs}) == len(runs) == 30 and not list(tmp_path.iterdir())
     assert {(run.epochs, run.data_dir) for run in runs} == {(3, "my $data; here")}
 
@@ -150,31 +150,59 @@ def test_finished_runs_are_counted_and_only_reused_on_the_same_photos(photos, st
     tables.main(["grid.yaml"])
     tables.main(["grid.yaml"])
     assert "Reusing 2 of 2 runs" in capsys.readouterr().err and len(started) == 2
-    data.draw_shape(999)[0].save(photos / "tern" / "3.png")
-    assert "1 changed, such as tern/3.png" in fails(tables.main, "grid.yaml")
-    for path in Path("runs").rglob("photos.json"):  # as the first release left them
-        path.unlink()
-    assert "data_dir was" in fails(tables.main, "grid.yaml", "--data-dir", "elsewhere")
+    draw_shape(999)[0].save(photos / "tern" / "3.png")
+    fails(tables.main, "grid.yaml")
+    assert "1 changed, such as tern/3.png" in capsys.readouterr().err
+    assert "older than a change" in fails(tables.main, "grid.yaml", "--report-only")
 
 
-def test_runs_older_than_the_code_or_the_weights_are_named(
-    checkpoint, photos, started, capsys, monkeypatch
+@pytest.mark.parametrize("change", ["the weights", "the code", "epochs was 9 and is now 2"])
+def test_a_grid_stops_at_runs_from_before_a_change(
+    checkpoint, photos, started, capsys, monkeypatch, change
 ):
-    def notes():
-        capsys.readouterr()
-        tables.main(["grid.yaml"])
-        return re.findall(r"seed0 is older than (.*)\.", capsys.readouterr().err)
-
-    shutil.copytree(ROOT / "support", "checkout/support")
-    shutil.copy(ROOT / "svdvit.py", "checkout")
-    monkeypatch.setattr("support.run_folder.__file__", "checkout/support/run_folder.py")
     write_grid(photos, weights=str(checkpoint))
-    assert notes() == notes() == []
-    run(photos, "other", seed=1)
-    shutil.copy("other/ckpt.pt", checkpoint)
-    assert notes() == ["the weights"]
-    Path("checkout/svdvit.py").write_text("edited")
-    assert notes() == ["the code and the weights"]
+    tables.main(["grid.yaml"])
+    (folder,) = Path("runs/grids").glob("*seed0")
+    if change == "the weights":
+        shutil.copy(run(photos, "other", seed=1)["out"] + "/ckpt.pt", checkpoint)
+    elif change == "the code":
+        monkeypatch.setattr(train, "hash_code", lambda *_: "edited")
+    else:
+        (folder / "config.yaml").write_text(
+            (folder / "config.yaml").read_text().replace("\nepochs: 2", "\nepochs: 9")
+        )
+    for more in ["--seeds", 0, 1], ["--report-only"]:
+        assert "--reuse-older" in fails(tables.main, "grid.yaml", *more) and len(started) == 1
+        assert f"{folder} ran before a change: {change}\n" in capsys.readouterr().err
+    tables.main(["grid.yaml", "--seeds", "0", "1", "--reuse-older"])
+    assert len(started) == 2
+
+
+def test_a_finished_report_is_never_replaced_by_an_unfinished_one(photos, started, capsys):
+    write_grid(photos)
+    tables.main(["grid.yaml", "--report-dir", "docs"])
+    before = {path: path.read_bytes() for path in Path("docs").iterdir()}
+    tables.main(["grid.yaml", "--report-dir", "docs", "--report-only", "--out", "wrong"])
+    assert "so it is kept" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path("docs").iterdir()} == before
+
+
+def test_a_recipe_lies_beneath_the_grids_own_keys(capsys):
+    tables.main(["configs/table2.yaml", "--config", "configs/sgd.yaml", "--dry-run"])
+    runs = [parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
+    assert len(runs) == 70 and {run.optimizer for run in runs} == {"sgd"}
+
+
+@pytest.mark.parametrize("freeze", [0, 3])
+def test_variants_from_an_earlier_run_are_compared_each_at_its_own_rate(photos, started, freeze):
+    run(photos, "first", variant="subspace")
+    keys = {"weights": "first/ckpt.pt", "dataset": "photos", "freeze": freeze, "min_steps": 0}
+    Path("grid.yaml").write_text(yaml.safe_dump(keys | {"variant": ["cls", "spc", "subspace"]}))
+    tables.main(["grid.yaml"])
+    rows = list(csv.DictReader(Path("runs/grids/grid.csv").read_text().splitlines()))
+    assert [row["model"].split()[0] for row in rows] == ["cls", "spc", "subspace"]
+    assert [bool(row["minus cls"]) for row in rows] == [False, True, True]
+    assert not any("lr" in row["model"] for row in rows)
 
 
 def test_a_record_keeps_the_last_training_loss(photos, started):
@@ -196,11 +224,11 @@ def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):
 def test_a_broken_run_is_resumed(photos, started, monkeypatch, capsys):
     write_grid(photos)
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "write_metrics", lambda *_: sys.exit("error: killed"))
+        patch.setattr("support.run_folder.report_epoch", lambda *_: sys.exit("error: killed"))
         fails(tables.main, "grid.yaml")
     capsys.readouterr()
     tables.main(["grid.yaml", "--keep-checkpoints"])
-    assert re.findall(r"epoch \d", capsys.readouterr().err) == ["epoch 2"]
+    assert re.findall(r"epoch \d(?=/)", capsys.readouterr().err) == ["epoch 2"]
     assert len(list(Path("runs").rglob("ckpt.pt"))) == 1
 
 
@@ -218,7 +246,7 @@ def test_a_slurm_array_takes_each_run_once(photos, started, monkeypatch, capsys)
 
 
 def test_two_processes_under_torchrun_share_a_grid_and_a_cache(photos):
-    write_grid(photos, freeze=2, augment=False, runs=[{"variant": ["cls", "spc"]}, {"layer": 1}])
+    write_grid(photos, freeze=2, augment=False, runs=[{"variant": ["cls", "spc"]}, {"layer": 9}])
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -245,10 +273,10 @@ def test_two_processes_under_torchrun_share_a_grid_and_a_cache(photos):
     assert [("correct" in r, "failure" in r) for r in records] == [(True, False)] * 2 + [
         (False, True)
     ]
-    assert len(list(Path("cache").glob("*.tokens"))) == 1
+    assert len(list(Path("cache").glob("*/probe"))) == 1
 
 
 def test_a_grid_names_the_variant_that_a_checkpoint_hands_down(photos):
     run(photos, "first", variant="subspace")
     Path("grid.yaml").write_text("weights: first/ckpt.pt")
-    assert grid.expand("grid.yaml", None, {})[0].identity["variant"] == "subspace"
+    assert tables.expand("grid.yaml", None, {})[0].identity["variant"] == "subspace"

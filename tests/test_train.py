@@ -3,36 +3,36 @@ import json
 import math
 import multiprocessing
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import DEFAULT, Mock
 
 import pytest
 import torch
 from conftest import (
     RECIPE,
     fails,
+    first_model,
     flags,
+    labelled,
     make_photos,
     noise_photos,
     run,
     script,
     small_model,
-    weights_or_skip,
 )
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import data
 import evaluate
 import train
-from settings import Settings, parse
-from support import run_folder
-from svdvit import VARIANTS, load_checkpoint
+from support import hardware, run_folder
+from support.shapes import draw_shape
+from svdvit import READOUTS, VARIANTS, load_checkpoint
+from train import Settings
 
 IMAGES, LABELS = torch.randn(7, 3, 16, 16), torch.arange(7) % 5
 
@@ -47,20 +47,26 @@ def assert_same_run(a, b):
         assert Path(a, name).read_bytes() == Path(b, name).read_bytes()
 
 
-def learner(model, sizes=(1, 1, 1, 1, 1), **changes):
-    s = Settings(**{**RECIPE, **changes})
-    return train._Learner(s, model, model, s.precision, 50, torch.tensor(sizes))
+def loss_for(forward, sizes=(1, 1, 1, 1, 1), **changes):
+    labels = [label for label, size in enumerate(sizes) for _ in range(size)]
+    return train.make_loss(forward, Settings(**RECIPE | changes), labelled(labels, sizes))
+
+
+def stepper(model, **changes):
+    """train.step for this model, at the peak rates."""
+    s = Settings(**RECIPE | changes)
+    optimizer = train.make_optimizer(model, s)
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak"]
+    loss_of = loss_for(hardware.running(model, torch.device("cpu"), s.precision), **changes)
+    scaler = torch.amp.GradScaler("cpu", enabled=s.precision == "float16")
+    return lambda x, y: train.step(loss_of, optimizer, scaler, x, y, s.micro_batch)
 
 
 def stop_at(monkeypatch, when, error):
-    step = train._Learner.step
-
-    def failing(self, x, y, number):
-        if number >= when:
-            raise error
-        return step(self, x, y, number)
-
-    monkeypatch.setattr(train._Learner, "step", failing)
+    """Raise the error at that step, counted from now."""
+    steps = Mock(wraps=train.step, side_effect=[DEFAULT] * when + [error])
+    monkeypatch.setattr(train, "step", steps)
 
 
 def test_the_schedule_matches_pytorchs():
@@ -72,7 +78,9 @@ def test_the_schedule_matches_pytorchs():
         [10],
     )
     for step in range(100):
-        assert train.learning_rate(step, 10, 100) == pytest.approx(schedule.get_last_lr()[0])
+        assert train.schedule(Settings(epochs=10, warmup_epochs=1), step, 10) == pytest.approx(
+            schedule.get_last_lr()[0]
+        )
         optimizer.step()
         schedule.step()
 
@@ -92,8 +100,7 @@ def test_the_optimizer_gets_those_rates_over_a_broken_and_resumed_run(photos, mo
 
 
 def test_a_run_shorter_than_its_warm_up_still_peaks_and_decays():
-    short = learner(small_model(), epochs=2, warmup_epochs=5)
-    rates = [train.learning_rate(step, short.warmup, short.total) for step in range(100)]
+    rates = [train.schedule(Settings(epochs=2, warmup_epochs=5), step, 50) for step in range(100)]
     assert max(rates) == 1 and rates[-1] < 0.01
 
 
@@ -101,7 +108,7 @@ def test_a_run_shorter_than_its_warm_up_still_peaks_and_decays():
 @pytest.mark.parametrize("smoothing", [0, 0.3])
 def test_accumulated_steps_match_a_plain_loop(optimizer, smoothing):
     ours, plain = (small_model(variant="mean").double() for _ in range(2))
-    learning = learner(
+    step = stepper(
         ours,
         micro_batch=3,
         optimizer=optimizer,
@@ -123,7 +130,7 @@ def test_accumulated_steps_match_a_plain_loop(optimizer, smoothing):
         )
         loss.backward()
         reference.step()
-        assert learning.step(IMAGES.double(), LABELS, 0) == pytest.approx(loss.item(), rel=1e-5)
+        assert step(IMAGES.double(), LABELS) == pytest.approx(loss.item(), rel=1e-5)
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
@@ -132,7 +139,7 @@ def test_weight_decay_shrinks_each_weight_by_the_rate_times_the_decay(optimizer)
     start, plain, decayed = (small_model(variant="cls") for _ in range(3))
     for model, decay in (plain, 0), (decayed, 0.5):
         recipe = {"optimizer": optimizer, "lr": 0.1, "warmup_epochs": 0, "weight_decay": decay}
-        learner(model, **recipe).step(IMAGES, LABELS, 0)
+        stepper(model, **recipe)(IMAGES, LABELS)
     for name, before in start.named_parameters():
         shrunk = plain.get_parameter(name) - decayed.get_parameter(name)
         torch.testing.assert_close(shrunk, 0.1 * 0.5 * before, atol=1e-5, rtol=0)
@@ -145,14 +152,14 @@ def test_logit_adjustment_is_menons_loss():
         math.log(sum((sizes[c] / sizes[y]) ** 1.5 * math.exp(row[c] - row[y]) for c in range(5)))
         for row, y in zip(logits, LABELS, strict=True)
     )
-    found = learner(small_model(), sizes, logit_adjustment=1.5).loss(logits, LABELS)
+    found = loss_for(torch.clone, sizes, logit_adjustment=1.5)(logits, LABELS)
     assert found.item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_with_nothing_to_go_by_adjustment_and_smoothing_favour_no_class():
     labels, logits = torch.tensor([0] * 70 + [1] * 5), torch.zeros(2, requires_grad=True)
-    adjusted = learner(small_model(), (70, 5), logit_adjustment=1, label_smoothing=0.3)
-    adjusted.loss(logits.expand(75, 2), labels).backward()
+    adjusted = loss_for(torch.clone, (70, 5), logit_adjustment=1, label_smoothing=0.3)
+    adjusted(logits.expand(75, 2), labels).backward()
     assert logits.grad.abs().max() < 1e-4
 
 
@@ -164,49 +171,36 @@ def test_logit_adjustment_changes_nothing_on_even_classes(photos):
 
 def test_logit_adjustment_counts_only_the_photos_that_are_learned_from(photos, monkeypatch):
     noise_photos(photos / "gull", count=13)
-    monkeypatch.setattr(train, "_Learner", spy := Mock(wraps=train._Learner))
+    monkeypatch.setattr(train, "make_loss", spy := Mock(wraps=train.make_loss))
     run(photos, "run", logit_adjustment=1, epochs=1)
-    assert spy.call_args.args[-1].tolist() == [16, 6, 6]
-
-
-def test_the_quick_recipe_is_right_on_uneven_classes(real_data):
-    weights_or_skip("dinov2-small")
-    for number, folder in enumerate(sorted((real_data / "food-101" / "images").iterdir())):
-        paths = sorted(folder.iterdir())
-        for part, chosen in ("train", paths[: 5 if number % 2 else 70]), ("test", paths[70:100]):
-            Path("set", part, folder.name).mkdir(parents=True)
-            for path in chosen:
-                shutil.copyfile(path, Path("set", part, folder.name, path.name))
-    recipe = ["--config", "configs/quick.yaml", "--dataset", "set", "--out"]
-    adjusted = train.train(parse([*recipe, "a"]))["top1"]
-    plain = train.train(parse([*recipe, "b", "--logit-adjustment", "0"]))["top1"]
-    assert adjusted >= 80 and adjusted > plain + 10
+    assert torch.tensor(spy.call_args.args[-1].labels).bincount().tolist() == [16, 6, 6]
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_a_bad_batch_never_reaches_the_weights(fault, precision):
     model = small_model()
-    learning = learner(model, precision=precision)
+    step = stepper(model, precision=precision)
     hook = model.norm.bias.register_hook(
         lambda grad: grad * math.inf if fault == "gradient" else grad
     )
-    assert learning.step(IMAGES * (math.nan if fault == "loss" else 1), LABELS, 0) is None
+    assert step(IMAGES * (math.nan if fault == "loss" else 1), LABELS) is None
     torch.testing.assert_close(model.state_dict(), small_model().state_dict(), atol=0, rtol=0)
     hook.remove()
-    assert any(learning.step(IMAGES, LABELS, 0) for _ in range(10))
+    assert any(step(IMAGES, LABELS) for _ in range(10))
     assert all(p.isfinite().all() for p in model.parameters())
 
 
 def test_skips_are_counted_and_many_stop_the_run(photos, monkeypatch):
-    step = train._Learner.step
-    monkeypatch.setattr(
-        train._Learner,
-        "step",
-        lambda self, x, y, n: step(self, x * math.nan if n == 2 or n >= 36 else x, y, n),
-    )
+    step, numbers = train.step, iter(range(999))
+
+    def spoiled(loss_of, optimizer, scaler, x, y, size):
+        bad = (number := next(numbers)) == 2 or number >= 36
+        return step(loss_of, optimizer, scaler, x * math.nan if bad else x, y, size)
+
+    monkeypatch.setattr(train, "step", spoiled)
     message = fails(train.main, *flags(photos, "run", batch_size=1, epochs=5))
-    assert "20 batches in a row" in message and "last good epoch" in message
+    assert "20 batches in a row" in message and "Start a new run" in message
     model, saved = load_checkpoint("run/ckpt.pt")
     assert [epoch["skipped"] for epoch in saved["history"]] == [1, 0, 18]
     assert model(IMAGES).isfinite().all()
@@ -242,8 +236,8 @@ def test_it_learns_and_writes_its_folder(capsys):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_checkpoint_reloads_to_the_same_logits(photos, monkeypatch, variant):
-    models, new_model = [], train._new_model
-    monkeypatch.setattr(train, "_new_model", lambda *a: models.append(new_model(*a)) or models[0])
+    models, new_model = [], train.new_model
+    monkeypatch.setattr(train, "new_model", lambda *a: models.append(new_model(*a)) or models[0])
     run(photos, "run", variant=variant)
     logits = load_checkpoint("run/ckpt.pt")[0](IMAGES)
     assert logits.equal(models[0](IMAGES)) and logits.abs().max() > 0
@@ -251,11 +245,11 @@ def test_a_checkpoint_reloads_to_the_same_logits(photos, monkeypatch, variant):
 
 def test_freeze_trains_only_what_follows(photos):
     run(photos, "run", freeze=2)
-    start = train._new_model(Settings(**RECIPE), list("abc"))
+    start = first_model(flags(photos, None))
     for name, parameter in start.named_parameters():
         frozen = name.startswith(("cls", "pos", "patch", "blocks.0", "blocks.1"))
         assert weights("run")[name].equal(parameter) == frozen, name
-    assert not any(Path("cache").glob("*.tokens"))  # Augmented images can't be cached.
+    assert not any(Path("cache").glob("*/probe"))  # Augmented images can't be cached.
 
 
 @pytest.mark.parametrize("batch_size", [128, 17])  # fewer images than a batch; a last batch of one
@@ -272,12 +266,8 @@ def test_names_stay_text_in_the_csv(tmp_path):
 
 
 def test_runs_that_start_together_get_folders_of_their_own():
-    s = vars(Settings(dataset="a[1]"))
     with ThreadPoolExecutor(4) as pool:
-        folders = sorted(pool.map(run_folder.claim, [s] * 4))
-    assert len(set(folders)) == 4
-    folders[0].rmdir()
-    assert run_folder.claim(s | {"resume": True}) == folders[-1]
+        assert len(set(pool.map(run_folder.new_folder, ["a[1]"] * 4, ["cls"] * 4))) == 4
 
 
 def test_a_run_is_never_overwritten(photos):
@@ -288,7 +278,7 @@ def test_a_run_is_never_overwritten(photos):
     assert out.endswith("run2")
     assert "--resume" in fails(train.main, *flags(photos, out))
     assert "lr was 0.003" in fails(train.main, *flags(photos, out, resume=True, lr=1))
-    data.draw_shape(0)[0].save(photos / "gull" / "new.png")
+    draw_shape(0)[0].save(photos / "gull" / "new.png")
     assert "not those" in fails(train.main, *flags(photos, out, resume=True))
     assert_same_run(out, "runs/photos-spc-2-run1")
 
@@ -370,11 +360,10 @@ def test_a_compiled_step_has_eagers_gradient(monkeypatch):
     tokens = torch.randn(7, 17, 24) / torch.arange(1, 18)[:, None]
     for compiled in (False, True):
         model, x = small_model(layer=3), tokens.clone().requires_grad_()
-        s = Settings(**RECIPE, compile=compiled)
-        learning = train._Learner(
-            s, model, lambda x, m=model: m.finish(x, 3), "bfloat16", 1, torch.ones(5)
+        forward = hardware.running(
+            lambda x, m=model: m.finish(x, 3), torch.device("cpu"), "bfloat16"
         )
-        learning.step(x, LABELS, 0)
+        loss_for(torch.compile(forward) if compiled else forward)(x, LABELS).backward()
         gradients.append(x.grad)
     assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
 
@@ -392,7 +381,7 @@ def test_a_second_run_in_the_same_folder_is_refused(photos):
             process.kill()
 
 
-def test_ctrl_c_while_saving_gives_the_usual_message(photos, monkeypatch, capsys):
+def test_ctrl_c_during_the_first_save_promises_no_epoch(photos, monkeypatch, capsys):
     save = torch.save
 
     def interrupted(content, file):
@@ -401,15 +390,27 @@ def test_ctrl_c_while_saving_gives_the_usual_message(photos, monkeypatch, capsys
     monkeypatch.setattr(torch, "save", interrupted)
     with pytest.raises(SystemExit, match="130"):
         train.main(flags(photos, "run"))
-    assert "--resume" in capsys.readouterr().err.splitlines()[-1]
+    assert "No epoch is saved yet" in capsys.readouterr().err.splitlines()[-1]
     assert not list(Path("run").glob("ckpt*"))
+    monkeypatch.setattr(torch, "save", save)
+    assert run(photos, "run")["count"] == 3  # The advice works.
 
 
 @pytest.mark.parametrize("freeze", [0, 3])
-@pytest.mark.parametrize("variant", ["subspace", "covariance", "whitened"])
+@pytest.mark.parametrize("variant", READOUTS)
 def test_a_readout_learns_with_frozen_blocks_and_without(photos, variant, freeze):
-    run(photos, "run", variant=variant, freeze=freeze, augment=False, epochs=10, head_lr=0.1)
+    run(
+        photos,
+        "run",
+        variant=variant,
+        freeze=freeze,
+        augment=False,
+        epochs=10,
+        head_lr=0.1,
+        label_smoothing=0,
+        min_steps=0,
+    )
     model, saved = load_checkpoint("run/ckpt.pt")
-    start = train._new_model(Settings(**RECIPE, variant=variant), list("abc"))
+    start = first_model(flags(photos, None, variant=variant))
     assert saved["history"][-1]["loss"] < 0.9  # Guessing costs ln 3 = 1.1.
     assert model.blocks[2].mlp.fc1.weight.equal(start.blocks[2].mlp.fc1.weight) == bool(freeze)

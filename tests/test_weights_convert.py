@@ -9,10 +9,10 @@ import safetensors.torch
 import timm
 import torch
 import transformers
-from conftest import SMALL, as_version_1, fails, run, weights_or_skip
+from conftest import SMALL, fails, first_model, parse, run, weights_or_skip
 
 import train
-from settings import parse
+import weights_convert
 from support import weight_files
 from svdvit import Config, load_checkpoint
 from weights_convert import convert, load_pretrained, main
@@ -80,8 +80,8 @@ def test_dinov2_matches_transformers():
 
 def from_flags(weights, *more):
     """The plain model that train.py would start from."""
-    s = parse(["--weights", str(weights), "--variant", "cls", "--image-size", "16", *more])
-    return load_pretrained(s.model_config(0), s.weights)
+    arguments = ["--weights", str(weights), "--variant", "cls", "--image-size", "16", *more]
+    return first_model(arguments, classes="")
 
 
 @pytest.mark.parametrize("saved_by", ["save_pretrained", "torch.save", "our converter"])
@@ -132,29 +132,25 @@ def test_with_no_config_file_one_line_says_what_is_assumed(reference, capsys):
     assert "Give --heads" in fails(train.main, "--weights", "narrow.pt")
 
 
-def test_whoever_gives_the_width_gets_the_default_heads(reference):
-    torch.save(reference.state_dict(), "w.pt")
-    assert from_flags("w.pt", "--dim", "24").config.heads == 12
-
-
 def test_a_config_file_with_nulls_and_pairs(reference):
     torch.save(reference.state_dict(), "w.pt")
     config = {"architecture": "vit_tiny", "model_args": None, "pretrained_cfg": None}
-    Path("config.json").write_text(json.dumps(config | {"patch_size": [4, 4]}))
+    Path("config.json").write_text(json.dumps(config | {"patch_size": [4, 4], "num_features": 24}))
     assert from_flags("w.pt").config.heads == 3
 
 
 def test_a_converted_copy_is_not_folded_again(reference):
     torch.save(reference.state_dict(), "w.pt")
     Path("config.json").write_text(json.dumps({"mean": IMAGENET[0], "std": IMAGENET[1]}))
-    torch.save(once := convert("w.pt"), "copy.pt")
-    torch.testing.assert_close(convert("copy.pt"), once, atol=0, rtol=0)
+    main(["w.pt", "--out", "copy.pt"])
+    torch.testing.assert_close(convert("copy.pt").state, convert("w.pt").state, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
     "text, cause",
     [
         ('{"hidden_size": 768}', "says 768"),
+        ('{"architecture": "vit_base_patch16_224"}', "says 768"),
         ("{", "not valid JSON"),
         ('{"hidden_act": "relu"}', "GELU"),
         ('{"model_args": {"act_layer": "silu"}}', "act_layer silu"),
@@ -178,7 +174,7 @@ def test_a_config_file_that_does_not_fit_is_named(reference, text, cause):
 def test_wrapped_state_dicts(reference, prefix, key):
     state = {prefix + name: tensor for name, tensor in reference.state_dict().items()}
     torch.save({key: state, "args": argparse.Namespace(lr=1)} if key else state, "w.pt")
-    assert_backbone(convert("w.pt"), reference)
+    assert_backbone(convert("w.pt").state, reference)
 
 
 @pytest.mark.parametrize("same_classes", [True, False])
@@ -186,31 +182,22 @@ def test_wrapped_state_dicts(reference, prefix, key):
     "before, after", [("spc+ssva", None), ("spc+ssva", "spc"), ("cls8", "cls8"), ("subspace", None)]
 )
 def test_a_runs_checkpoint_is_a_starting_point(photos, before, after, same_classes):
-    run(photos, "first", variant=before)
+    run(photos, "first", variant=before, calibrate=False)
     old, saved = load_checkpoint("first/ckpt.pt")
-    s = parse(["--weights", "first/ckpt.pt", *(["--variant", after] if after else [])])
-    new = train._new_model(s, saved["classes"] if same_classes else ["a", "b", "c"]).state_dict()
+    s = parse(arguments := ["--weights", "first/ckpt.pt", *(["--variant", after] if after else [])])
+    new = first_model(arguments, saved["classes"] if same_classes else "abc").state_dict()
     assert (s.variant, s.dim, s.image_size, s.layer) == (after or before, 24, 16, 2)
     for name in ("cls_token", "blocks.1.mlp.fc1.weight", "head.weight", "spc.norm.bias"):
         kept = {"head.weight": same_classes, "spc.norm.bias": after is None}.get(name, True)
         assert name not in new or new[name].equal(old.state_dict()[name]) == kept, name
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_run_from_a_checkpoint_remembers_what_that_learned(checkpoint, photos, capsys, version):
-    if version == 1:
-        as_version_1(checkpoint)
-    arguments = ["--weights", str(checkpoint), "--dataset", str(photos), "--epochs", "1"]
-    train.main([*arguments, "--split-seed", "1", "--out", "second"])
-    assert "are copies of images that the model learns from" in capsys.readouterr().err
-
-
 def test_a_run_resumes_without_the_checkpoint_that_it_began_from(checkpoint, photos):
     arguments = ["--weights", str(checkpoint), "--dataset", str(photos), "--epochs", "1"]
     arguments += ["--out", "second", "--resume"]
-    scores = train.train(parse(arguments))
+    scores = train.run(arguments)
     checkpoint.unlink()
-    assert train.train(parse(arguments)) == scores
+    assert train.run(arguments) == scores
 
 
 def test_a_run_resumes_without_its_weights_file(reference, photos):
@@ -221,7 +208,7 @@ def test_a_run_resumes_without_its_weights_file(reference, photos):
     Path("config.json").write_text('{"model_args": {"act_layer": "silu"}}')  # A release allowed it.
     train.main(arguments)
     Path("w.pt").unlink()
-    assert train.train(parse(arguments))["out"].endswith("run1")
+    assert train.run(arguments)["out"].endswith("run1")
 
 
 def test_a_hugging_face_classifier(tmp_path):
@@ -247,7 +234,7 @@ def test_a_hugging_face_classifier(tmp_path):
 def test_a_timm_file(reference, name):
     save = safetensors.torch.save_file if "safe" in name else torch.save
     save(reference.state_dict(), name)
-    assert_backbone(convert(name), reference)
+    assert_backbone(convert(name).state, reference)
 
 
 @pytest.mark.parametrize("prefix", ["", "opt/target/"])
@@ -279,7 +266,7 @@ def test_googles_npz_matches_timms_loader(reference, prefix):
         shapes[name + "/bias"] = shape[1:] if shape == (24, 2, 12) else shape[-1:]
     np.savez("w.npz", **{prefix + name: torch.randn(s).numpy() for name, s in shapes.items()})
     reference.load_pretrained("w.npz")
-    assert_backbone(convert("w.npz"), reference)
+    assert_backbone(convert("w.npz").state, reference)
 
 
 def test_the_safetensors_reader_matches_the_package(tmp_path):
@@ -338,11 +325,11 @@ def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkey
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_ENDPOINT", address + "/")
     monkeypatch.setitem(weight_files.NAMED, "in21k", ("a/b", hashlib.sha256(content).hexdigest()))
-    monkeypatch.setitem(weight_files.SHAPES, "in21k", {})
+    monkeypatch.setitem(weights_convert._NAMED, "in21k", ({}, None))
     (served := folder / "a/b/resolve/main/model.safetensors").parent.mkdir(parents=True)
 
     served.write_bytes(content[:-1])
-    assert "wrong checksum" in fails(main, "--out", "a.pt")
+    assert "invalid hash" in fails(main, "--out", "a.pt")
     assert not list((tmp_path / "home").rglob("*.safetensors*"))
     served.write_bytes(content)
     main(["--out", "a.pt"])
@@ -403,3 +390,25 @@ def test_dinov2s_own_teacher_checkpoint(blocks):
 @pytest.mark.parametrize("name", ["c.safetensors", "c.NPZ"])
 def test_a_format_that_we_do_not_write_is_refused_before_any_work(name):
     assert "End --out in .pt" in fails(main, "missing.pt", "--out", name)
+
+
+def test_a_true_width_changes_nothing():
+    torch.save(timm.models.VisionTransformer(16, 4, embed_dim=384, depth=1).state_dict(), "w.pt")
+    assert from_flags("w.pt", "--dim", "384").config.heads == from_flags("w.pt").config.heads == 6
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_folder_stands_for_the_weights_in_it(reference, checkpoint, name):
+    Path("saved").mkdir()
+    (safetensors.torch.save_file if "safe" in name else torch.save)(
+        reference.state_dict(), f"saved/{name}"
+    )
+    assert_backbone(convert("saved").state, reference)
+    assert from_flags("run").pos_embed.equal(load_checkpoint(checkpoint)[0].pos_embed)
+
+
+def test_a_new_run_takes_the_head_without_its_temperature(checkpoint):
+    old, saved = load_checkpoint(checkpoint)
+    new = first_model(["--weights", "run"], saved["classes"])
+    assert saved["temperature"] != 1
+    torch.testing.assert_close(new.head.weight, old.head.weight * saved["temperature"])

@@ -15,7 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import settings
 import svdvit
 import train
 from docs.exercises import blanks, solutions
@@ -120,8 +119,8 @@ def compare(answers: Any, flags: list[str]) -> None:
                 print(f"Training {variant}, seed {seed}", file=sys.stderr)
                 run = ["--variant", variant, "--seed", str(seed), "--out", out]
                 with redirect_stderr(io.StringIO()):
-                    train.train(settings.parse(recipe + run))
-                with open(Path(out, "predictions.csv"), encoding="utf-8") as file:
+                    train.run(recipe + run)
+                with open(Path(out, "predictions.csv"), encoding="utf-8-sig") as file:
                     seeds.append([100 * int(row["correct"]) for row in csv.DictReader(file)])
     for variant, seeds in correct.items():
         accuracies = ", ".join(f"{np.mean(each):.1f}" for each in seeds)

@@ -10,53 +10,66 @@ import inspect
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 import yaml
 
+from support.console import UserError
+
 MAX_YAML_BYTES = 1_000_000  # also once its aliases are written out
 MAX_YAML_DEPTH = 20
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 Choices = Mapping[str, Sequence[str]]
+HOME = Path(__file__).parent.parent  # where configs/ lies
+FIRST = ("dataset", "out", "variant", "layer", "weights", "epochs", "resume")  # in --help
+LINE = r"^    (?:# -- (.*) --|(\w+): .*?(?:  # (.*))?)$"  # a title, or a field and its comment
+SWITCH, VALUE = {"action": argparse.BooleanOptionalAction}, {"metavar": "X"}
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message}. See --help.")  # One line, in place of a page of usage.
+        raise UserError(f"{message}. See --help.")  # One line, in place of a page of usage.
 
 
 def given(schema: type, argv: list[str] | None, choices: Choices) -> dict[str, Any]:
-    """Only the values that a command line and its YAML file name."""
+    """Only the values that a command line and its YAML file name, with that file as "config"."""
     flags = vars(parser(schema, choices).parse_args(argv))
     path = flags.pop("config", None)
-    from_file = convert(schema, read_yaml(path), f"{path}: ") if path else {}
-    return from_file | convert(schema, flags)
+    return (recipe(schema, path) if path else {}) | convert(schema, flags)
+
+
+def recipe(schema: type, path: str | Path) -> dict[str, Any]:
+    return convert(schema, read_yaml(path), f"{path}: ") | {"config": str(path)}
 
 
 def parser(schema: type, choices: Choices) -> Parser:
-    """A flag for each field. Its help is the comment at the end of the field's line, if any."""
+    """A flag for each field. Its help is the comment at the end of the field's line, and its group
+    the last comment like `# -- Title --` above it."""
     result = Parser(
-        description="Train an SVD-ViT. Every flag is also a YAML key.",
+        description="Train an SVD-ViT. Every flag is also a YAML key. The defaults shown are the "
+        "paper's recipe. A folder of your own, the weights and the variant change some of them, "
+        "and the run says which (docs/settings.md).",
         usage="%(prog)s [--config FILE] [flags]",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    result.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
-    source = "".join(inspect.getsource(c) for c in reversed(schema.__mro__) if is_dataclass(c))
-    comments = dict(re.findall(r"^ +(\w+): .*  # (.*)$", source, re.MULTILINE))
-    for field in fields(schema):
-        text = comments.get(field.name, "").replace("%", "%%")
-        if field.name in choices:
-            text += f": {', '.join(choices[field.name])}"
-        text += f" (default: {'unset' if field.default is None else field.default})"
-        flag = "--" + field.name.replace("_", "-")
-        if field.type is bool:
-            result.add_argument(flag, help=text, action=argparse.BooleanOptionalAction)
-        else:
-            result.add_argument(flag, help=text, metavar="X")
+    first = group = result.add_argument_group("What most runs need")
+    first.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
+    source = "".join(inspect.getsource(c) for c in schema.__mro__ if is_dataclass(c))
+    left = {field.name: field for field in fields(schema)}
+    for title, name, comment in re.findall(LINE, source, re.MULTILINE):
+        group = result.add_argument_group(title) if title else group
+        if field := left.pop(name, None):
+            listed = f": {', '.join(choices[name])}" if name in choices else ""
+            default = "unset" if field.default is None else field.default
+            text = f"{comment}{listed} (default: {default})".replace("%", "%%")
+            kind: Any = SWITCH if field.type is bool else VALUE
+            flag = "--" + name.replace("_", "-")
+            (first if name in FIRST else group).add_argument(flag, help=text, **kind)
     return result
 
 
@@ -68,33 +81,33 @@ def convert(schema: type, texts: dict[str, Any], where: str = "") -> dict[str, A
         if name not in types:
             near = difflib.get_close_matches(name.lower(), types, 1)
             hint = f"Did you mean {near[0]}?" if near else "See --help."
-            raise ValueError(f"{where}there is no setting {name!r}. {hint}")
+            raise UserError(f"{where}there is no setting {name!r}. {hint}")
         kind, *optional = get_args(types[name]) or [types[name]]
         unset = optional and str(raw).lower() in ("", "null", "~")
-        try:
-            values[name] = None if unset else typed(kind, raw)
-        except (ValueError, KeyError):
-            raise ValueError(f"{where}{name} must be {WANTED[kind]}, not {raw!r:.80}.") from None
+        values[name] = None if unset else typed_as(kind, raw, where + name)
     return values
 
 
-def typed(kind: type, raw: Any) -> Any:
-    if raw == "" or isinstance(raw, list | dict):
-        raise ValueError
-    value = BOOLEANS[str(raw).lower()] if kind is bool else kind(str(raw))
-    if kind is float and not math.isfinite(value):
-        raise ValueError
-    return value
+def typed_as(kind: type, raw: Any, name: str) -> Any:
+    with suppress(ValueError, KeyError):
+        value = BOOLEANS[str(raw).lower()] if kind is bool else kind(str(raw))
+        if (
+            raw != ""
+            and not isinstance(raw, list | dict)
+            and (kind is not float or math.isfinite(value))
+        ):
+            return value
+    raise UserError(f"{name} must be {WANTED[kind]}, not {raw!r:.80}.")
 
 
 def read_yaml(name: str | Path) -> dict[str, Any]:
     """A file's keys, with every value as text, or as lists and dictionaries of text."""
     path = Path(name).expanduser()
     if not path.exists():  # `configs/demo.yaml` works from any folder.
-        path = Path(__file__).parent.parent / name
+        path = HOME / name
     if not path.is_file():
         raise FileNotFoundError(f"there is no settings file {name}.")
-    too_large = ValueError(
+    too_large = UserError(
         f"{name} is too large for settings: the limits are {MAX_YAML_BYTES:,} bytes, with any "
         f"aliases written out, and {MAX_YAML_DEPTH} levels of nesting."
     )
@@ -122,10 +135,10 @@ def read_yaml(name: str | Path) -> dict[str, Any]:
     try:
         root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
         if not isinstance(root, yaml.MappingNode):  # An empty file too: it would start 50 epochs.
-            raise ValueError(f"{name} must hold lines like `epochs: 10`.")
+            raise UserError(f"{name} must hold lines like `epochs: 10`.")
         return plain(root, 0)
     except RecursionError:
         raise too_large from None
     except yaml.YAMLError as error:
         reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise ValueError(f"{name} is not valid YAML: {reason}") from error
+        raise UserError(f"{name} is not valid YAML: {reason}") from error

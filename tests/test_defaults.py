@@ -1,0 +1,204 @@
+"""What a run gets when nothing says otherwise, and that it is good."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conftest import SMALL, first_model, parse, run, weights_or_skip
+from PIL import Image, ImageDraw
+
+import data
+import train
+from support import console
+from svdvit import VARIANTS, load_checkpoint
+from train import Settings
+
+QUICK = ["--config", "configs/quick.yaml"]
+
+
+def values(line, names):
+    return [getattr(parse(line.split()), name) for name in names.split()]
+
+
+@pytest.mark.parametrize("dataset", ["cub", "aircraft", "cars", "food101", "cifar100", "shapes"])
+@pytest.mark.parametrize("variant", VARIANTS[:7])
+def test_the_papers_data_and_variants_get_exactly_its_recipe(dataset, variant):
+    expected = Settings(dataset=dataset, variant=variant)
+    assert parse(["--dataset", dataset, "--variant", variant]) == expected
+
+
+def test_a_bare_folder_gets_the_quick_recipe_and_a_line(capsys):
+    bare = parse(["--dataset", "photos", "--epochs", "3"])
+    assert "Using configs/quick.yaml" in capsys.readouterr().err
+    assert bare == parse([*QUICK, "--dataset", "photos", "--epochs", "3"])
+    assert (bare.variant, bare.freeze, bare.epochs, bare.head_lr) == ("whitened", 12, 3, 2e-2)
+
+
+@pytest.mark.parametrize(
+    "named",
+    ["--config configs/laptop.yaml", "--variant cls", "--layer 9", "--freeze 2", "--image-size 96"],
+)
+def test_a_folder_keeps_its_own_defaults_under_any_recipe(named):
+    names = "weights crop augment logit_adjustment calibrate"
+    assert values(f"--dataset photos {named}", names) == ["in21k", 0, False, 1.5, True]
+    undone = f"--dataset photos {named} --crop 0.5 --augment --logit-adjustment 0 --no-calibrate"
+    assert values(undone, names) == ["in21k", 0.5, True, 0, False]
+
+
+def test_each_variant_gets_the_rate_that_suits_it():
+    names, quick = "head_lr label_smoothing calibrate", " ".join(QUICK)
+    assert values(f"{quick} --variant cls", names) == [4e-3, 0, False]
+    assert values(f"{quick} --variant subspace", names) == [2e-2, 0.3, True]
+    assert values("--variant whitened", names + " stop_gradient") == [2e-2, 0.3, True, False]
+    assert values(f"{quick} --head-lr 0.5 --label-smoothing 0", names) == [0.5, 0, False]
+
+
+@pytest.mark.parametrize("variant", ["mean", "spc", "spc+ssva+idrsvd"])
+def test_a_pooling_is_never_at_the_last_layer_unless_it_is_named(photos, variant):
+    quick = f"{' '.join(QUICK)} --variant {variant}"
+    assert values(quick, "layer freeze") == [11, 11]
+    assert values(f"{quick} --layer 12", "layer freeze") == [12, 12]
+    run(photos, "first", variant="whitened", layer=3, freeze=3, stop_gradient=True, min_steps=0)
+    assert values(f"--weights first --variant {variant}", "layer freeze") == [2, 2]
+
+
+def test_an_earlier_run_brings_its_recipe_but_not_its_data_seed_or_machine(photos):
+    recipe = {"variant": "whitened", "freeze": 3, "crop": 0.7, "head_lr": 0.05, "min_steps": 9}
+    run(photos, "first", **recipe, seed=5, split_seed=6, workers=0)
+    s = parse(["--weights", "first"])
+    assert vars(s).items() >= (recipe | {"epochs": 2, "lr": 3e-3, "augment": True}).items()
+    assert (s.dataset, s.seed, s.split_seed, s.device, s.workers) == ("cub", 0, 0, "auto", None)
+    assert values("--weights first --variant cls", "head_lr label_smoothing epochs") == [4e-3, 0, 2]
+    Path("mine.yaml").write_text("epochs: 7")
+    names = "variant image_size freeze crop lr epochs stop_gradient"
+    assert values("--weights first --config mine.yaml", names) == [
+        "whitened",
+        16,
+        0,
+        0.875,
+        1e-4,
+        7,
+        False,
+    ]
+
+
+def test_a_small_folder_gets_its_steps(photos, monkeypatch):
+    steps, step = [], train.step
+    monkeypatch.setattr(train, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    run(photos, "run", min_steps=45)
+    assert len(steps) == 46  # two epochs of 10 × 18 photos, in batches of 8
+
+
+def test_a_readout_leans_on_cls_only_where_photos_are_few(photos):
+    line = console.flags({**SMALL, "weights": "none", "variant": "whitened", "freeze": 3})
+    s, weights = train.decide(vars(parse(line)))
+    for count, expected in (5, 0.25), (20, 1), (99, 1):
+        learn = data.Split([0] * 2 * count, [0, 1] * count, ["a", "b"], [])
+        assert train.new_model(Settings(**s), weights, learn).config.patch_weight == expected
+    assert first_model([*line, "--patch-weight", "0.5"]).config.patch_weight == 0.5
+
+
+def long_photo(name, i):
+    picture = Image.new("RGB", (256, 64), (110 + i,) * 3)
+    picture.paste(name, (0, 0, 64, 64) if i % 2 else (192, 0, 256, 64))
+    return picture
+
+
+def arrow(name, i):
+    picture, sign = Image.new("RGB", (64, 64), (200 + i,) * 3), 1 if name == "right" else -1
+    ImageDraw.Draw(picture).polygon(
+        [(32 - 24 * sign, 4), (32 + 24 * sign, 32), (32 - 24 * sign, 60)], "navy"
+    )
+    return picture
+
+
+@pytest.mark.parametrize(
+    "draw, classes, old",
+    [(long_photo, ["red", "blue"], "--crop=0.875"), (arrow, ["left", "right"], "--augment")],
+)
+def test_no_crop_or_mirror_spoils_a_folders_labels(draw, classes, old):
+    for name in classes:
+        Path("set", name).mkdir(parents=True)
+        for i in range(40):
+            draw(name, i).save(f"set/{name}/{i}.png")
+    recipe = {**SMALL, "weights": "none", "variant": "cls", "dataset": "set", "lr": 3e-3}
+    line = console.flags(recipe | {"epochs": 15, "batch_size": 8})
+    right, spoiled = (train.run([*line, *more]) for more in ([], [old]))
+    losses = [load_checkpoint(each["out"])[1]["history"][-1]["loss"] for each in (right, spoiled)]
+    assert right["top1"] == 100 and losses[0] < 0.2 and losses[1] > 0.5
+
+
+def test_a_model_prepares_its_own_photos(photos):
+    run(photos, "run", crop=0.6)
+    expected = data.Photos(data.load(str(photos))[0], 16, 0.6)[0, None][0]
+    assert load_checkpoint("run")[0].preprocess(Image.open(photos / "gull/0.png")).equal(expected)
+
+
+# ---- With real photos and weights ----
+
+
+@pytest.fixture(scope="module")
+def food(real_data, tmp_path_factory):
+    """Makes a folder of Food-10 with so many training photos a class, and gives its flags."""
+    weights_or_skip("dinov2-small")
+    cache = tmp_path_factory.mktemp("cache")
+
+    def make(counts):
+        folders = sorted((real_data / "food-101" / "images").iterdir())
+        for folder, count in zip(folders, counts, strict=True):
+            paths = sorted(folder.iterdir())
+            for part, chosen in ("train", paths[:count]), ("test", paths[70:100]):
+                Path("set", part, folder.name).mkdir(parents=True)
+                for path in chosen:
+                    shutil.copyfile(path, Path("set", part, folder.name, path.name))
+        return ["--dataset", "set", "--cache-dir", str(cache)]
+
+    return make
+
+
+def logistic_regression(features, labels, classes):
+    """With an L2 penalty of C = 1, solved to the end, as scikit-learn does by default."""
+    head = torch.nn.Linear(features.shape[1], classes)
+    optimizer = torch.optim.LBFGS(head.parameters(), max_iter=500, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimizer.zero_grad()
+        value = (
+            F.cross_entropy(head(features), labels, reduction="sum") + (head.weight**2).sum() / 2
+        )
+        value.backward()
+        return value
+
+    optimizer.step(loss)
+    return head
+
+
+def test_with_five_photos_a_class_it_is_never_the_worse_choice(food):
+    line = food([5] * 10)
+    bare, plain = train.run(line), train.run([*line, *QUICK, "--variant", "cls"])
+
+    s, model = parse(line), first_model([*line, *QUICK, "--variant", "cls"]).eval()
+    both = []
+    for split in data.load("set"):
+        cached = train.cached_tokens(s, model, data.Photos(split, 224, 0), "float32")
+        tokens = torch.stack([cached[i, None][0] for i in range(len(split))])
+        both.append((tokens, model.norm(tokens[:, 0]).detach(), torch.tensor(split.labels)))
+    (_, features, labels), (tokens, tested, truth) = both
+    rival = (
+        100 * (logistic_regression(features, labels, 10)(tested).argmax(1) == truth).float().mean()
+    )
+    assert min(bare["top1"], plain["top1"]) >= rival - 3
+
+    with torch.no_grad():
+        sure = load_checkpoint(bare["out"])[0].finish(tokens, 12).softmax(1).amax(1)
+    assert abs(100 * sure.mean() - bare["top1"]) < 5
+
+
+def test_uneven_classes_need_no_flag(food):
+    line = food([70, 5] * 5)
+    adjusted, plain = (
+        train.run([*line, *more])["top1"] for more in ([], ["--logit-adjustment", "0"])
+    )
+    assert adjusted >= 80 and adjusted > plain + 5

@@ -1,0 +1,209 @@
+"""Which photos are learned from, held out and left out, so that no score is too high."""
+
+import shutil
+import tracemalloc
+from collections import Counter
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from conftest import as_version_1, birds, fails, flags, held_out, make_photos, noise_photos, run
+from PIL import Image, ImageEnhance, ImageOps
+
+import data
+import train
+from support import survey
+from support.shapes import draw_shape
+
+
+def split(dataset, **settings):
+    """The names of the photos that a new run learns from, and of those that it sets aside."""
+    learn, _, facts = train.list_photos(train.Settings(dataset=str(dataset), **settings), {}, {})
+    return {"learn": learn.names, **facts["held_out"]}
+
+
+def test_hold_out_is_stratified_and_seeded():
+    photos = data.Split(list(range(63)), [0] * 50 + [1] * 10 + [2] * 2 + [3], [], [])
+    held = data.hold_out(photos, 0.2, 0, {}, set())
+    labels = [
+        label for label, each in zip(photos.labels, photos.hashes, strict=True) if each in held
+    ]
+    assert Counter(labels) == {0: 10, 1: 2, 2: 1}
+    assert (
+        held == data.hold_out(photos, 0.2, 0, {}, set()) != data.hold_out(photos, 0.2, 1, {}, set())
+    )
+
+
+def test_tuning_never_touches_the_test_images(tmp_path):
+    make_photos(tmp_path / "set" / "train")
+    for path in make_photos(tmp_path / "set" / "test").rglob("*.png"):
+        path.write_text("unreadable")
+    assert run("set", "run", val_fraction=0.3)["count"] == 6
+    parts = split("set/train", val_fraction=0.3)
+    assert [len(parts[part]) for part in ("learn", "val", "test")] == [12, 6, 3]
+    assert len(set().union(*parts.values())) == 21
+
+
+def test_a_classs_split_depends_on_that_class_alone():
+    def terns():
+        parts = split("set", val_fraction=0.25)
+        return [
+            [name for name in parts[part] if name.startswith("tern")] for part in ("test", "val")
+        ]
+
+    birds("set", count=20)
+    before = terns()
+    noise_photos("set/auk", "set/gull/more")
+    assert terns() == before and [len(names) for names in before] == [4, 4]
+
+
+def write_versions(photo, stem):
+    Path(stem).parent.mkdir(parents=True, exist_ok=True)
+    views = (
+        photo,
+        ImageOps.mirror(photo),
+        photo.reduce(2),
+        ImageEnhance.Brightness(photo).enhance(1.2),
+    )
+    for number, view in enumerate(views):
+        view.save(f"{stem} {number}.jpg", quality=85)
+    photo.save(f"{stem} rated.jpg", quality=85, comment="five stars")
+    shutil.copy(f"{stem} 0.jpg", f"{stem} copy.jpg")
+
+
+def originals(parts):
+    return [{name.split(" ")[0] for name in parts[part]} for part in ("learn", "test", "val")]
+
+
+@pytest.mark.parametrize("split_seed", range(3))
+def test_versions_of_one_photo_stay_on_one_side(split_seed):
+    birds("first")
+    for path in Path("first").glob("*/*"):
+        write_versions(Image.open(path), f"set/{path.parent.name}/{path.stem}")
+    sides = originals(split("set", val_fraction=0.25, split_seed=split_seed))
+    assert [len(side) for side in sides] == [12, 4, 4] and len(set().union(*sides)) == 20
+
+
+def test_versions_of_real_birds_stay_on_one_side(real_data):
+    for folder in sorted((real_data / "CUB_200_2011/images").iterdir())[28:43]:
+        for number, path in enumerate(sorted(folder.iterdir())[:10]):
+            write_versions(Image.open(path).convert("RGB"), f"set/{folder.name}/{number}")
+    learn, test, _ = originals(split("set"))
+    assert not learn & test and len(test) == 30
+
+
+def test_distinct_scans_that_look_alike_still_give_a_fifth():
+    birds("noise", count=41)
+    scanner = Image.open("noise/gull/040.jpg")
+    for path in Path("noise").glob("*/0[0-3]*"):
+        Path("set", path.parent.name).mkdir(parents=True, exist_ok=True)
+        Image.blend(scanner, Image.open(path), 0.1).save(f"set/{path.parent.name}/{path.stem}.png")
+    assert Counter(name[:4] for name in split("set")["test"]) == {"gull": 8, "tern": 8}
+
+
+def test_a_class_of_20_000_is_grouped_in_little_memory():
+    rng = np.random.default_rng(0)
+    small = rng.integers(200, size=(10_000, 8, 8, 3), dtype=np.uint8)
+    thumbnails = {f"{i} a": x.tobytes().hex() for i, x in enumerate(small)}
+    thumbnails |= {f"{i} b": (x[:, ::-1] + 9).tobytes().hex() for i, x in enumerate(small)}
+    tracemalloc.start()
+    groups = survey.versions(list(thumbnails), thumbnails)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert groups == [[f"{i} a", f"{i} b"] for i in range(10_000)] and peak < 3e8
+
+
+def test_a_given_test_split_stays_whole_and_its_copies_leave_training(capsys):
+    birds("set/train", "set/test")
+    for i in range(3):
+        shutil.copy(f"set/train/gull/00{i}.jpg", f"set/test/gull/other{i}.jpg")
+    assert run("set", "run")["count"] == 23
+    said = capsys.readouterr().err
+    assert (
+        "Leaving out 3 training photos" in said and "Training on 17" in said and "note" not in said
+    )
+    assert held_out("run")["left_out"] == [f"train/gull/00{i}.jpg" for i in range(3)]
+
+
+def test_an_official_split_is_neither_decoded_nor_touched(monkeypatch, capsys):
+    birds("data/car_data/train", "data/car_data/test")
+    shutil.copy("data/car_data/train/gull/000.jpg", "data/car_data/test/gull/copy.jpg")
+    shutil.copy("data/car_data/train/gull/001.jpg", "data/car_data/train/tern/copy.jpg")
+    monkeypatch.setattr(data, "read_image", Mock(side_effect=AssertionError))
+    assert len(split("cars")["learn"]) == 21
+    assert "1 of the 21 scored images" in capsys.readouterr().err
+
+
+def test_photos_under_two_labels_are_left_out_and_named(capsys):
+    birds("set", count=18)
+    for i in range(8):
+        shutil.copy(f"set/gull/00{i}.jpg", f"set/tern/copy{i}.jpg")
+    parts = split("set")
+    assert [len(parts[part]) for part in ("left_out", "learn", "test")] == [16, 22, 6]
+    assert {"gull/007.jpg", "tern/copy7.jpg"} < set(parts["left_out"])
+    assert "gull/007.jpg = tern/copy7.jpg" in capsys.readouterr().err
+
+
+def test_a_class_of_copies_is_refused():
+    birds("set")
+    shutil.move(shutil.copytree("set", "backup"), "set/other birds")
+    assert "is also in another class" in fails(train.main, *flags("set", "run"))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("added", [0, 10])
+def test_a_run_from_an_earlier_one_never_holds_out_what_that_learned(version, added):
+    birds("set")
+    run("set", "first")
+    if version == 1:
+        as_version_1("first/ckpt.pt")
+    noise_photos("set/gull/new", count=added)
+    run("set", "second", weights="first", split_seed=1)
+    old = {name for name in held_out("second")["test"] if "new" not in name}
+    assert old and old <= set(held_out("first")["test"])
+    if not added:
+        message = fails(train.main, *flags("set", "third", weights="first", val_fraction=0.2))
+        assert "the earlier run learned the others" in message
+
+
+def test_nor_a_new_version_of_what_it_learned():
+    birds("set")
+    run("set", "first")
+    for path in list(Path("set").glob("*/*")):
+        ImageOps.mirror(Image.open(path)).save(path.with_suffix(".png"))
+    run("set", "second", weights="first", split_seed=1)
+    first, second = ({name[:-4] for name in held_out(out)["test"]} for out in ("first", "second"))
+    assert first == second
+
+
+def test_every_broken_photo_is_named_before_any_work(capsys):
+    birds("set/train", "set/test")
+    broken = [
+        Path("set", n) for n in ("train/gull/001.jpg", "train/tern/002.jpg", "test/tern/003.jpg")
+    ]
+    for path in broken:
+        path.write_bytes(path.read_bytes()[:-400])
+    assert "3 photos can't be read" in fails(train.main, *flags("set", "run"))
+    said = capsys.readouterr().err
+    assert all(str(path) in said for path in broken) and not Path("run").exists()
+
+
+def test_a_photo_is_decoded_for_checking_only_once(photos, monkeypatch):
+    split(photos)
+    draw_shape(999)[0].save(photos / "gull" / "0.png")
+    monkeypatch.setattr(data, "read_image", read := Mock(wraps=data.read_image))
+    split(photos)
+    assert [call.args[0] for call in read.call_args_list] == [photos / "gull" / "0.png"]
+
+
+def test_stray_bytes_in_the_memo_do_no_harm(photos):
+    before, memo = split(photos), Path("cache/thumbnails.txt")
+    memo.write_bytes(b"\xff\xfe\x81\0 junk" + memo.read_bytes()[:-100])
+    assert split(photos) == split(photos) == before
+
+
+def test_other_photos_under_the_old_names_are_no_way_to_resume(checkpoint, photos):
+    draw_shape(999)[0].save(photos / "tern" / "3.png")
+    message = fails(train.main, *flags(photos, checkpoint.parent, resume=True))
+    assert "1 changed, such as tern/3.png" in message
