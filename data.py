@@ -89,21 +89,18 @@ def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | No
     return _numbered(train, classes, banner), _numbered(test, classes, banner) if test else None
 
 
-def _numbered(rows: list[tuple[str, Any, str]], classes: list[str], banner: int) -> Split:
+def _numbered(rows: list[Any], classes: list[str], banner: int) -> Split:
     """Rows of (name, source, class name) -> a `Split`. If a test folder lacked one class and we
     numbered by position, every later class would be off by one. So we go by name."""
     number = {name: i for i, name in enumerate(classes)}
-    split = Split([], [], classes, [], banner)
-    for name, source, label in rows:
+    for name, _, label in rows:
         if label not in number:
             raise UserError(
                 f"{name} is of class {label!r}, which is not among the training classes. "
                 "Rename or remove its folder."
             )
-        split.names.append(name)
-        split.sources.append(source)
-        split.labels.append(number[label])
-    return split
+    names, sources, labels = ([row[column] for row in rows] for column in range(3))
+    return Split(sources, [number[label] for label in labels], classes, names, banner)
 
 
 def set_aside(
@@ -116,8 +113,7 @@ def set_aside(
     memo: Path | None,
 ) -> dict[str, list[str]]:
     """The names of the training split's photos that no step may see: those that are "left_out",
-    and each share in turn, such as "test" and then "val". An official split loses none to the first.
-    """
+    and each share in turn, such as "test" and then "val". An official split has none left out."""
     parts, small = {"left_out": set[str]()}, {}
     if is_own:
         small = thumbnails([train, test] if test else [train], memo)

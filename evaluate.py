@@ -19,7 +19,6 @@ command: `main` either scores a split or labels new photos.
 import argparse
 import json
 import math
-import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -111,15 +110,44 @@ def calibrate(head: nn.Module, logits: Tensor, labels: list[int]) -> float:
         too_sure = (((logits / temperature).softmax(1) - targets) * logits).sum() > 0
         cold, hot = (temperature, hot) if too_sure else (cold, temperature)
     for parameter in head.parameters():
-        parameter /= temperature
-    say(
-        f"Calibrated the probabilities on {count:,} images, with a temperature of {temperature:.2f}"
-    )
+        parameter.div_(temperature)
+    say(f"Calibrated the probabilities on {count:,} images: the temperature is {temperature:.2f}")
     return temperature
 
 
-def evidence(model: SVDViT, images: Tensor) -> Tensor:
-    raise NotImplementedError
+def evidence(model: SVDViT, images: Tensor, steps: int = 8) -> Tensor:
+    """A map (batch, √N, √N) that is above zero where a patch speaks for the model's answer.
+
+    Attention says where a model looks, but not what it makes of that. So we ask what each patch
+    adds to the answer, by integrated gradients (Sundararajan et al., ICML 2017). Start from a blank
+    photo, in which every patch token is the mean one, and fade the real tokens in. In each small
+    step, the answer's score changes by its gradient times the tokens' move. That is a sum over the
+    patches, so each one gets its own part of the change.
+
+    Which tokens? Early ones show edges and colours, and give a noisy map. Late ones have gathered
+    from the whole photo, and no longer stand for their own patch. We go two thirds of the way up.
+    """
+    c = model.config
+    layer = min(2 * c.depth // 3, c.layer if model.spc else c.depth)
+    with torch.no_grad():
+        tokens = model.embed(images.to(model.pos_embed))
+        for block in model.blocks[:layer]:
+            tokens = block(tokens)  # (batch, T, C)
+        logits = model.finish(tokens, layer)
+        is_answer = F.one_hot(logits.argmax(1), logits.shape[1]).bool()  # (batch, classes)
+        blank = tokens.clone()
+        blank[:, -c.patches :] = tokens[:, -c.patches :].mean(dim=1, keepdim=True)
+
+    move, total = (tokens - blank) / steps, torch.zeros_like(tokens)
+    for step in range(steps):
+        with torch.enable_grad():
+            x = (blank + (step + 0.5) * move).requires_grad_()
+            logits = model.finish(x, layer)
+            # The score is the answer's log-odds, since a probability near 1 hardly moves.
+            odds = logits[is_answer] - logits.masked_fill(is_answer, -math.inf).logsumexp(1)
+            total += torch.autograd.grad(odds.sum(), x)[0] * move
+    side = math.isqrt(c.patches)
+    return total[:, -c.patches :].sum(dim=2).view(-1, side, side)
 
 
 # ---- The command ----
@@ -141,7 +169,7 @@ def score_split(
     model: SVDViT, forward: Forward, saved: dict[str, Any], args: argparse.Namespace
 ) -> None:
     """Score the data set's test split, if it has one. Otherwise, photos that the model never saw:
-    those that its run held out, which the checkpoint names, or all that are new in another folder."""
+    those that its run held out, which the checkpoint names, or all that are new in another one."""
     name = args.dataset or saved["settings"]["dataset"]
     whole, test = data.load(name, args.data_dir or saved["settings"]["data_dir"])
     saved = seen.with_hashes(saved)
@@ -149,9 +177,7 @@ def score_split(
         whole, names, why = test, test.names, datasets.test_split(name, test.names)
     else:
         names, why = seen.unseen(saved, args.split, whole.by_name(), name, bool(args.dataset))
-    split = whole.subset(
-        names, saved["classes"]
-    )  # The head's outputs are in the checkpoint's order.
+    split = whole.subset(names, saved["classes"])  # numbered as the head's outputs are
     if name not in datasets.NAMES:
         data.thumbnails([split], None)
     say(f"The model knows {len(split.classes):,} classes ({some(split.classes)})")
@@ -159,52 +185,42 @@ def score_split(
     seen.note_leaks(split.by_name(), saved["learned"])
 
     photos = data.Photos(split, model.config.image_size, model.crop)
-    logits = predict(
-        forward, data.Loader(photos, range(len(split)), args.micro_batch, args.workers)
-    )
+    loader = data.Loader(photos, range(len(split)), args.micro_batch, args.workers)
+    logits = predict(forward, loader)
     scores = {**score(logits, split.labels), "split": args.split}
-    mistakes = answers.mistakes(logits, split.labels, split.classes)
-    show(json.dumps(scores) if args.json else f"{answers.describe(scores)}\n{mistakes}")
+    truth = split.labels, split.classes
+    text = f"{answers.describe(scores)}\n{answers.mistakes(logits, *truth)}"
+    show(json.dumps(scores) if args.json else text)
     if args.csv:
-        answers.write_predictions(
-            args.csv, logits, split.names, split.labels, split.classes, args.top
-        )
-
-    if args.picture:  # The mistakes that the model was surest of.
-        sure, guesses = logits.softmax(1).max(1)
-        wrong = [i for i in sure.argsort(descending=True).tolist() if guesses[i] != split.labels[i]]
-        panels = (
-            (
-                photos[i, None][0],
-                answers.best(logits[i], split.classes, 1),
-                f"truly {split.classes[split.labels[i]]}",
-            )
-            for i in wrong
-        )
-        sheet.draw(args.picture, panels, len(wrong), partial(evidence, model))
+        answers.write_predictions(args.csv, logits, split.names, *truth, args.top)
+    if args.picture:
+        captions = answers.surest_mistakes(logits, split.names, *truth)[: sheet.MOST + 1]
+        panels = [(photos[index, None][0], caption) for index, caption in captions]
+        sheet.draw(args.picture, panels, partial(evidence, model))
 
 
 def label_photos(
     model: SVDViT, forward: Forward, saved: dict[str, Any], args: argparse.Namespace
 ) -> None:
     """Name the class of each new photo. One that can't be read costs no other its answer."""
-    names, panels = layouts.find_photos(args.images), []
+    names, panels = layouts.find_photos(args.images), list[tuple[Tensor, str]]()
     read = partial(_read_photos, model.config.image_size, model.crop)
     workers = args.workers if len(names) > args.micro_batch else 0
-    loader: Any = DataLoader(names, args.micro_batch, num_workers=workers, collate_fn=read)
+    files: Any = names  # A list is a dataset too, and `read` turns a batch of it into photos.
+    loader = DataLoader(files, args.micro_batch, num_workers=workers, collate_fn=read)
 
     def labelled() -> Iterator[tuple[str, answers.Guesses]]:
         for batch in filter(None, progress(loader, "classifying")):
             logits = _logits(forward, torch.stack([image for _, image in batch]))
             for (name, image), row in zip(batch, logits, strict=True):
                 guesses = answers.best(row, saved["classes"], args.top)
-                if len(panels) < sheet.MOST:
-                    panels.append((image, guesses, os.path.basename(name)))
+                if len(panels) <= sheet.MOST:
+                    panels.append((image, answers.caption(name, guesses)))
                 yield name, guesses
 
     count = answers.report_labels(labelled(), args.top, args.csv, args.json)
     if args.picture:
-        sheet.draw(args.picture, panels, count, partial(evidence, model))
+        sheet.draw(args.picture, panels, partial(evidence, model))
     if skipped := len(names) - count:
         raise UserError(f"{skipped:,} of {len(names):,} files can't be read, and are named above.")
 
@@ -234,11 +250,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--picture", type=user_path, help="draw the evidence in this .png file (default: none)")
     add("--json", action="store_true", help="print JSON (default: text)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
-    add(
-        "--precision",
-        choices=hardware.PRECISIONS,
-        help="(default: the run's, if this device has it)",
-    )
+    add("--precision", choices=hardware.PRECISIONS, help="(default: the run's, if it is native)")
     add("--micro-batch", type=int, default=16, help="images per forward pass (default: 16)")
     add("--workers", type=int, help="loader processes (default: as train.py)")
     args = parser.parse_intermixed_args(argv)

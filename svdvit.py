@@ -145,7 +145,7 @@ class Config:
     iterations: int = 2  # power iterations of the randomized SVD
     signs: str = "sum"  # how each singular vector's sign is chosen
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
-    stop_gradient: bool = False  # let no gradient pass through the SVD to the tokens
+    stop_gradient: bool = False  # in training, let no gradient pass through the SVD
     squared: bool = False  # pool with the squares of the weights, which have no sign
     normalize: bool = False  # pool the patch tokens alone, each after LayerNorm
     ssva_tokens: int = 4  # n', the number of tokens that SSVA mixes them into
@@ -330,8 +330,7 @@ class SPC(nn.Module):
             sketch = torch.randn_like(self.sketch)
         else:
             sketch = self.sketch
-        if c.stop_gradient:
-            x = x.detach()
+        x = x.detach() if c.stop_gradient and self.training else x
         u, _, _ = rsvd(x, c.rank, sketch=sketch, iterations=c.iterations, signs=c.signs)
         return u.to(x.dtype)
 
@@ -454,7 +453,7 @@ class Subspace(SecondOrder):
 
     def describe(self, x: Tensor) -> Tensor:
         c = self.config
-        x = x.detach() if c.stop_gradient else x
+        x = x.detach() if c.stop_gradient and self.training else x
         _, s, v = rsvd(x, self.rank, sketch=self.sketch, iterations=c.iterations)
         s, v = s.clamp_min(1e-6), v.to(x.dtype)  # A blank image would give 0 / 0.
         weights = (s / s.amax(1, keepdim=True)) ** c.subspace_power  # (batch, n)
@@ -469,7 +468,7 @@ class Whitened(SecondOrder):
     """
 
     def describe(self, x: Tensor) -> Tensor:
-        x = x.detach() if self.config.stop_gradient else x
+        x = x.detach() if self.config.stop_gradient and self.training else x
         x = x.cpu() if x.device.type == "mps" else x  # Apple's GPU may lack the solver,
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # and there is none for 16 bits.
         gram = x @ x.mT  # (batch, N, N)
@@ -583,32 +582,28 @@ def as_seen(image: Image.Image) -> Image.Image:
     with suppress(Exception):  # Pillow raises on an odd tag, but only after it has turned them.
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+    if image.mode.startswith(
+        ("I", "F")
+    ):  # White is 65,535, unless a sensor used less of the range.
+        deep = np.asarray(image)
+        grey = (deep / 257).round()
+        flattened = len(np.unique(grey)) < min(66, len(np.unique(deep)))
+        _require(
+            image.mode != "F" and not flattened and 0 <= deep.min() <= deep.max() <= 65_535,
+            f"its pixels run from {deep.min()} to {deep.max()}, and nothing says which values are "
+            "black and white. Convert your photos to 8 bits, all by the same rule",
+        )
+        image = Image.fromarray(grey.astype(np.uint8))
     if image.has_transparency_data:  # What is transparent shows the white page behind it.
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
     if profile:  # It says which colours the numbers stand for. A viewer ignores a broken one.
         with suppress(ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
+            theirs, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, theirs, srgb, outputMode="RGB") or image
     image.info = {}  # The tags go, so that nobody applies them twice.
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """White is 65,535 in 16 bits. But a sensor may use any part of that range, and scaling its
-    picture would leave only a few shades of grey."""
-    deep = np.asarray(image)
-    grey = (deep / 257).round()
-    flattened = len(np.unique(grey)) < min(66, len(np.unique(deep)))
-    _require(
-        image.mode != "F" and not flattened and 0 <= deep.min() <= deep.max() <= 65_535,
-        f"its pixels run from {deep.min()} to {deep.max()}, and nothing says which values are "
-        "black and white. Convert your photos to 8 bits, all by the same rule",
-    )
-    return Image.fromarray(grey.astype(np.uint8))
 
 
 class Inspection(NamedTuple):

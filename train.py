@@ -24,7 +24,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -132,7 +132,7 @@ def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[s
     # 2. Build the model. A checkpoint is its weights, and all that is needed to use or resume it.
     model = (new_model(s, start, learn) if isinstance(start, Weights) else start).to(device)
     history = saved.get("history", [])  # the loss and scores of each epoch so far
-    checkpoint = {
+    checkpoint: dict[str, Any] = {
         "format": "svdvit",
         "version": svdvit.CHECKPOINT_VERSION,
         "config": asdict(model.config),
@@ -159,14 +159,14 @@ def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[s
         loss_of = make_loss(torch.compile(forward) if s.compile else forward, s, learn)
         optimizer = make_optimizer(model, s)
         scaler = torch.amp.GradScaler(device.type, enabled=precision == "float16")  # See `step`.
-        if state := saved.get("optimizer"):
-            optimizer.load_state_dict(state["optimizer"])
-            scaler.load_state_dict(state["scaler"] or scaler.state_dict())
+        states: dict[str, Any] = {"optimizer": optimizer, "scaler": scaler}
+        for part, state in saved.get("optimizer", {}).items():
+            if state:  # The scaler has none, unless the run was in float16.
+                states[part].load_state_dict(state)
 
         # 4. Loop: a step for every batch, and then a score on photos that no step has seen.
-        steps, logits, skips, seconds = len(train_loader), None, 0, []
-        for epoch in range(len(history), s.epochs):
-            began, last, losses = time.monotonic(), epoch + 1 == s.epochs, []
+        steps, losses, logits, began = len(train_loader), [], None, time.monotonic()
+        for done, epoch in enumerate(range(len(history), s.epochs), start=1):
             # All randomness in an epoch (order, crops and sketches) comes from this one seed. So
             # the weights and the optimizer are a run's whole state, and are enough to resume it.
             seed = s.seed * 1_000_003 + epoch
@@ -176,15 +176,12 @@ def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[s
             for number, (inputs, labels) in enumerate(batches, start=epoch * steps):
                 for group in optimizer.param_groups:
                     group["lr"] = group["peak"] * schedule(s, number, steps)
-                loss = step(loss_of, optimizer, scaler, inputs, labels, s.micro_batch)
-                losses += [] if loss is None else [loss]
-                skips = skips + 1 if loss is None else 0
-                if skips >= min(20, s.epochs * steps):  # float16 may need about ten to settle.
-                    raise UserError(f"{skips} batches in a row were not finite. {_NOT_FINITE}")
-            mean = sum(losses) / len(losses) if losses else None
-            history.append({"epoch": epoch + 1, "loss": mean, "skipped": steps - len(losses)})
+                losses.append(step(loss_of, optimizer, scaler, inputs, labels, s.micro_batch))
+                limits.check_skips(losses, s.epochs * steps)
+            history.append(run_folder.epoch_record(epoch + 1, losses[-steps:]))
 
             model.eval()
+            last = epoch + 1 == s.epochs
             if last and s.calibrate:
                 logits = evaluate.predict(forward, scored_loader)
                 checkpoint["temperature"] = evaluate.calibrate(model.head, logits, scored.labels)
@@ -195,24 +192,20 @@ def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[s
 
             # 5. Write the checkpoint. A finished run has no more use for the optimizer's state.
             if last or (epoch + 1) % s.save_every == 0:
-                states: dict[str, Any] = {"model": model.state_dict()}
+                whole = checkpoint | {"model": model.state_dict()}
                 if not last:
-                    states["optimizer"] = {
-                        "optimizer": optimizer.state_dict(),
-                        "scaler": scaler.state_dict(),
-                    }
+                    whole["optimizer"] = {part: states[part].state_dict() for part in states}
                 with atomic(out / "ckpt.pt", run_folder.RESUME) as file:
-                    torch.save(checkpoint | states, file)
+                    torch.save(whole, file)
             run_folder.write_records(out, checkpoint)
-            seconds.append(time.monotonic() - began)
-            run_folder.report_epoch(history[-1], s.epochs, seconds)
+            run_folder.report_epoch(history[-1], s.epochs, (time.monotonic() - began) / done)
 
         # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.
         if logits is None:  # The run had trained to its end before.
             logits = evaluate.predict(forward, scored_loader)
-        listing = scored.labels, scored.classes
-        answers.write_predictions(out / "predictions.csv", logits, scored.names, *listing)
-        say(answers.mistakes(logits, *listing))
+        truth = scored.labels, scored.classes
+        answers.write_predictions(out / "predictions.csv", logits, scored.names, *truth, top=1)
+        say(answers.mistakes(logits, *truth))
     return {"split": history[-1]["split"], **evaluate.score(logits, scored.labels), "out": str(out)}
 
 
@@ -270,9 +263,8 @@ def new_model(s: Settings, weights: Weights, learn: data.Split) -> SVDViT:
 
 
 def model_config(s: Settings, num_classes: int) -> Config:
-    return Config(
-        **{f.name: getattr(s, f.name) for f in fields(Config)} | {"num_classes": num_classes}
-    )
+    config = Config(**{field.name: getattr(s, field.name) for field in fields(Config)})
+    return replace(config, num_classes=num_classes)
 
 
 def make_batches(
@@ -293,35 +285,28 @@ def make_batches(
     device = model.pos_embed.device
     workers, pin = hardware.pick_workers(s.workers, device), device.type == "cuda"
     train_loader = data.Loader(sets[0], repeats * [*range(len(learn))], s.batch_size, workers, pin)
-    return (
-        network,
-        train_loader,
-        data.Loader(sets[1], range(len(scored)), s.micro_batch, workers, pin),
-    )
+    scored_loader = data.Loader(sets[1], range(len(scored)), s.micro_batch, workers, pin)
+    return network, train_loader, scored_loader
 
 
 @torch.no_grad()
 def cached_tokens(s: Settings, model: SVDViT, photos: data.Photos, precision: str) -> cache.Tokens:
     """A dataset like `photos` that holds their tokens after the frozen blocks."""
-    device, split, blocks = model.pos_embed.device, photos.split, model.blocks[: s.freeze].eval()
-    frozen = hardware.running(
-        lambda x: torch.nn.Sequential(*blocks)(model.embed(x)), device, precision
-    )
+    device, split = model.pos_embed.device, photos.split
+    blocks = torch.nn.Sequential(*model.blocks[: s.freeze]).eval()
+    frozen = hardware.running(lambda images: blocks(model.embed(images)), device, precision)
 
+    # All that the tokens depend on names their folder. support/cache.py explains the probe.
     reading = data, photo_files, shapes, svdvit.as_seen, svdvit.center_crop, svdvit.preprocess
     recipe = [s.image_size, s.crop, split.banner, precision, device.type, hash_code(*reading)]
-    weights = [
-        model.cls_token,
-        model.pos_embed,
-        *model.patch_embed.parameters(),
-        *blocks.parameters(),
-    ]
+    weights = [model.cls_token, model.pos_embed, *model.patch_embed.parameters()]
+    weights += blocks.parameters()
     probe = frozen(svdvit.preprocess(shapes.draw_shape(0)[0], s.image_size, s.crop)[None])[0]
     folder = cache.folder_for(s.cache_dir, recipe, weights, probe)
     tokens = cache.Tokens(folder, probe, split.hashes, split.labels)
 
     missing = tokens.missing()
-    size = min(4, s.micro_batch) if device.type == "cpu" else s.micro_batch  # A CPU likes few.
+    size = 4 if device.type == "cpu" else s.micro_batch  # A CPU is fastest with a few at a time.
     loader = data.Loader(photos, missing, size, hardware.pick_workers(s.workers, device))
     computed = (each for images, _ in loader.epoch() for each in frozen(images))
     for index, each in zip(progress(missing, "frozen blocks"), computed, strict=True):
@@ -354,9 +339,6 @@ def schedule(s: Settings, step: int, steps_per_epoch: int) -> float:
 
 
 # ---- The step ----
-
-
-_NOT_FINITE = "Start a new run, in another --out, with a lower --lr or with --precision float32."
 
 
 def step(
@@ -468,38 +450,36 @@ def decide(
     weights = look_up(given.get("weights", Settings.weights))
     values = vars(Settings()) | (_FOR_A_FOLDER if is_own else {})
     values |= weights_convert.shape_for(weights, given)
-
-    earlier = weights.run.get("settings", {})
-    kept = {name: value for name, value in earlier.items() if name not in (*_OWN, *SHAPE)}
-    if "config" in given:  # Another recipe: only the model stays.
-        kept = {name: value for name, value in kept.items() if hasattr(Config, name)}
-    now = values | kept | given
-    if earlier and any(now[name] != earlier[name] for name in ("variant", "freeze")):
-        unsuited = {*for_variant(earlier)} - {"layer"}  # What suited that run needn't suit this.
-        if now["variant"] != earlier["variant"]:
-            unsuited |= vars(Config()).keys() - {"image_size", "layer"}
-            unsuited |= {"layer"} if earlier["layer"] >= values["depth"] else set()
-        kept = {name: value for name, value in kept.items() if name not in unsuited}
-
+    kept = handed_on(weights.run["settings"], given) if weights.run else {}
     values |= for_variant(values | kept | given) | kept | given
     values["calibrate"] = given.get("calibrate", is_own or values["label_smoothing"] > 0)
     values.pop("config", None)
     return below_the_pooling(values), weights
 
 
+def handed_on(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """An earlier run brings its model and, unless another is named, its recipe."""
+    model = vars(Config()).keys()
+    names = (earlier.keys() & model if "config" in given else earlier.keys()) - {*_OWN, *SHAPE}
+    same_variant = given.get("variant", earlier["variant"]) == earlier["variant"]
+    if not same_variant or "config" in given or "freeze" in given:
+        names -= for_variant(earlier).keys() - {"layer"}  # What suited that run needn't suit this.
+    if not same_variant:
+        names -= model - {"image_size", "layer" if earlier["layer"] < earlier["depth"] else ""}
+    return {name: earlier[name] for name in names}
+
+
 def for_variant(values: dict[str, Any]) -> dict[str, Any]:
-    """What suits this variant. docs/results.md says how each value was chosen."""
-    frozen = values["freeze"] >= values["depth"]
+    """What suits this variant. docs/settings.md says how each value was chosen."""
+    frozen, suited = values["freeze"] >= values["depth"], dict[str, Any]()
     if values["variant"] in READOUTS:
-        wide: dict[str, Any] = {"head_lr": 2e-2, "label_smoothing": 0.3}
-        # A patch_weight of 0 leaves it to `new_model`, which knows how many photos there are.
-        return wide | (
-            {"stop_gradient": True, "min_steps": 500, "patch_weight": 0.0} if frozen else {}
-        )
-    suited: dict[str, Any] = {"head_lr": 4e-3, "min_steps": 2000} if frozen else {}
+        suited |= {"head_lr": 2e-2, "label_smoothing": 0.3}
+        if frozen:  # A patch_weight of 0 leaves it to `new_model`, which can count the photos.
+            suited |= {"stop_gradient": True, "min_steps": 500, "patch_weight": 0.0}
+    elif frozen:
+        suited |= {"head_lr": 4e-3, "min_steps": 200 if values["variant"] in POOLINGS else 2000}
     if values["variant"] in POOLINGS:  # After the last block, SPC collapses (§4.4).
-        suited |= {"layer": min(Config.layer, values["depth"] - 1)}
-        suited |= {"min_steps": 200} if frozen else {}
+        suited["layer"] = min(Config.layer, values["depth"] - 1)
     return suited
 
 
@@ -516,7 +496,7 @@ def changes(stored: dict[str, Any], given: dict[str, Any]) -> str:
 
 
 def to_resume(given: dict[str, Any]) -> Path | None:
-    """`--out`, or else the data set's newest run that agrees with what is given, if there is one."""
+    """`--out`, or else the data set's newest run that agrees with what is given, if any."""
     if not given.get("resume"):
         return None
     if given.get("out"):
@@ -539,15 +519,10 @@ def run(argv: list[str] | None = None) -> dict[str, Any]:
         return train(Settings(**saved["settings"] | moved | {"out": str(out)}), model, saved)
 
     values, weights = decide(given)
-    s = Settings(**values)
-    chosen = [
-        f"{n} {v}"
-        for n, v in vars(s).items()
-        if v != given.get(n, getattr(Settings, n)) and n not in SHAPE
-    ]
-    if chosen:
-        say(f"Chosen for these photos, weights and variant: {', '.join(chosen)}")
-    return train(s, weights, {})
+    usual = vars(Settings()) | given
+    if chosen := [f"{n} {v}" for n, v in values.items() if v != usual[n] and n not in SHAPE]:
+        say(f"Defaults that suit this run: {', '.join(chosen)}")
+    return train(Settings(**values), weights, {})
 
 
 @plain_errors(svdvit.InputError)

@@ -37,7 +37,7 @@ from svdvit import Config, InputError, SVDViT, restore
 
 SHAPE = ("patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")  # what weights decide
 _BASE = {name: getattr(Config, name) for name in SHAPE}  # ViT-B/16
-_OURS = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)  # the mean and std that turn [0, 1] into our [-1, 1]
+_OURS: Any = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)  # the mean and std that turn [0, 1] into our [-1, 1]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _NAMED = {  # the shape of each, and the pixels that it expects
     "in21k": (_BASE, _OURS),
@@ -62,7 +62,7 @@ class Weights:
 
 def convert(source: str) -> Weights:
     """The backbone in `source`, under our names, expecting pixels in [-1, 1]."""
-    path, run = weight_files.locate(source), {}
+    path, run = weight_files.locate(source), dict[str, Any]()
     content = weight_files.read_file(path)
     if content.get("format") == "svdvit":
         model, run = restore(content, path)

@@ -50,7 +50,7 @@ def draw(image: Tensor, x: Tensor, u: Tensor) -> None:
     arrow((70.2, 42.5), (74.4, 42.5))
     box(81.5, 42.5, "average the\n[SPC] tokens")
     arrow((81.5, 39.5), (81.5, 35))
-    box(81.5, 33, "head: “cat”")
+    box(81.5, 33, "head: “cup”")
 
     # SPC runs along the bottom.
     page.fill([1, 75, 75, 1], [1, 1, 30, 30], color="#fdf3e1", zorder=0)

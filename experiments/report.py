@@ -144,30 +144,19 @@ def _label(cell: _Cell, varying: list[str]) -> str:
 
 def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
     """What to compare `cell` with, by name: the nearest `cls`, and each baseline of its recipe."""
-    found = {}
+    found, variant, layer = dict[str, _Cell](), cell.settings["variant"], cell.settings.get("layer")
     for other in sorted(cells, key=lambda other: len(cell.differences(other))):
-        variant, differing = other.settings["variant"], cell.differences(other)
-        if not cell.compare:
-            differing -= METHOD
-            if variant == "cls" and cell.settings.get("layer") == cell.value(
-                "freeze"
-            ) < other.value("freeze"):
-                differing -= {"freeze"}  # It stopped at the pooling.
-        layers = {each.settings["layer"] for each in (cell, other) if "layer" in each.settings}
-        if (
-            other is cell
-            or differing
-            or variant == cell.settings["variant"] == "cls"
-            and not cell.compare
-        ):
+        theirs, marks, allowed = other.settings["variant"], other.runs[0], set(METHOD)
+        if theirs == "cls" and layer == cell.value("freeze") < other.value("freeze"):
+            allowed.add("freeze")  # It stopped at the pooling.
+        if other is cell or cell.differences(other) - (set() if cell.compare else allowed):
             continue
-        if other.runs[0].get("typed"):
-            found |= {other.label: other} if other.runs[0]["baseline"] else {}
-        elif variant == "cls" or (other.runs[0]["baseline"] and cell.compare):
-            found.setdefault(variant, other)
-        elif (
-            other.runs[0]["baseline"] and len(layers) < 2 and cell.settings["variant"] not in PLAIN
-        ):
+        same_layer = layer is None or other.settings.get("layer", layer) == layer
+        if marks.get("typed"):
+            found |= {other.label: other} if marks["baseline"] else {}
+        elif theirs == "cls" != variant or (marks["baseline"] and cell.compare):
+            found.setdefault(theirs, other)
+        elif marks["baseline"] and same_layer and variant not in PLAIN:
             found.setdefault(other.label, other)
     return dict(sorted(found.items(), key=lambda item: cells.index(item[1])))
 

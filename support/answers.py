@@ -35,9 +35,8 @@ def describe(scores: dict[str, Any]) -> str:
 
 def report_run(scores: dict[str, Any]) -> None:
     """A run's result, and the command that gives it again."""
-    checkpoint = os.path.join(
-        "." if scores["out"].startswith("-") else "", scores["out"], "ckpt.pt"
-    )
+    out = scores["out"]
+    checkpoint = os.path.join("." if out.startswith("-") else "", out, "ckpt.pt")  # not a flag
     split = ["--split", "val"] if scores["split"] == "val" else []
     show(f"{describe(scores)}\nTo evaluate it again:\n{command('evaluate', checkpoint, *split)}")
 
@@ -62,6 +61,20 @@ def best(logits: Tensor, classes: list[str], top: int) -> Guesses:
     return [(classes[i], p) for i, p in zip(order.tolist(), probabilities, strict=True)]
 
 
+def caption(name: str, guesses: Guesses) -> str:
+    return f"{Path(name).name}\n{guesses[0][0]} ({guesses[0][1]:.1%})"
+
+
+def surest_mistakes(
+    logits: Tensor, names: list[str], labels: list[int], classes: list[str]
+) -> list[tuple[int, str]]:
+    """The index of each photo that the model got wrong, with its caption."""
+    sure, guesses = logits.softmax(1).max(1)
+    wrong = [i for i in sure.argsort(descending=True).tolist() if guesses[i] != labels[i]]
+    said = {i: caption(names[i], best(logits[i], classes, 1)) for i in wrong}
+    return [(i, f"{said[i]}\ntrue class: {classes[labels[i]]}") for i in wrong]
+
+
 def cells(guesses: Guesses) -> list[str]:
     return [cell for name, probability in guesses for cell in (name, f"{probability:.4f}")]
 
@@ -72,12 +85,7 @@ def columns(top: int) -> list[str]:
 
 
 def write_predictions(
-    path: Path,
-    logits: Tensor,
-    names: list[str],
-    labels: list[int],
-    classes: list[str],
-    top: int = 1,
+    path: Path, logits: Tensor, names: list[str], labels: list[int], classes: list[str], top: int
 ) -> None:
     """A row for each labelled image, with its truth."""
     rows: list[list[Any]] = [["image", "label", *columns(top), "correct"]]

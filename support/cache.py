@@ -36,9 +36,7 @@ class Tokens(Dataset):
         """The photos to compute, if there is room for them. Copies count once."""
         size = 4 * self.shape.numel()
         paths = {self.folder / each: index for index, each in enumerate(self.hashes)}
-        absent = [
-            i for path, i in paths.items() if not path.exists() or path.stat().st_size != size
-        ]
+        absent = [i for at, i in paths.items() if not at.exists() or at.stat().st_size != size]
         needed = f"{len(absent):,} photos' tokens, {len(absent) * size / 1e9:.2f} GB,"
         if shutil.disk_usage(self.folder).free < len(absent) * size:
             raise OSError(f"{needed} don't fit in {self.folder}. {WAY_OUT}")
@@ -55,7 +53,7 @@ def write(path: Path, tokens: Tensor) -> None:
         file.write(tokens.cpu().numpy().tobytes())
 
 
-def folder_for(root: str, recipe: list[Any], weights: list[Tensor], probe: Tensor) -> Path:
+def folder_for(root: str, recipe: list[Any], weights: list[Any], probe: Tensor) -> Path:
     """The folder for this recipe and these weights whose probe is ours, up to rounding."""
     digest, ours = hashlib.sha256(repr(recipe).encode()), probe.cpu().numpy().ravel()
     for tensor in weights:

@@ -60,9 +60,10 @@ def progress(items: Any, title: str, total: int | None = None) -> Any:
 @contextmanager
 def plain_errors(*ours: type[Exception], smaller: str = "--micro-batch") -> Iterator[None]:
     """Wraps each command's `main`, so that a user's mistake or Ctrl-C shows no traceback."""
+    ours += (UserError, OSError)
     try:
         yield
-    except (UserError, OSError, *ours) as error:
+    except ours as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
         if any(words in f"{error} {error.__cause__}" for words in NO_SHARED_MEMORY):

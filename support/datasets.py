@@ -20,12 +20,11 @@ OFFICIAL = {  # classes, training images, test images
 }
 NAMES = (*OFFICIAL, "shapes")
 Found = tuple[list[str], Rows, Rows]  # the classes, the training images and any test images
-MARKS = {  # each one's folder, and a file that only it has
+MARKS = {  # the folders that could pass for a user's own, each with a file that only it has
     "cub": ("CUB_200_2011", "image_class_labels.txt"),
     "aircraft": ("fgvc-aircraft-2013b", "data/variants.txt"),
     "cars": ("stanford_cars", "devkit/cars_meta.mat"),
     "food101": ("food-101", "meta/train.json"),
-    "cifar100": ("cifar-100-python", "file.txt~"),
 }
 ARCHIVES = {  # the folder that each unpacks to: its address, and its md5 if one is published
     "CUB_200_2011": (
@@ -55,8 +54,10 @@ def read(dataset: str, data_dir: str | Path) -> Found:
         return classes, rows[:4000], rows[4000:]
     root = Path(data_dir if dataset in OFFICIAL else dataset).expanduser()
     for name, (folder, mark) in MARKS.items():
-        if (root / mark).exists() or (dataset not in OFFICIAL and (root / folder / mark).exists()):
-            above = root.resolve().parent if (root / mark).exists() else root
+        if (root / mark).is_file() or (
+            dataset not in OFFICIAL and (root / folder / mark).is_file()
+        ):
+            above = root.resolve().parent if (root / mark).is_file() else root
             raise UserError(
                 f"{root} holds the data set {name}. Give --dataset {name} and, as --data-dir, "
                 f"the folder that holds {folder}: {above}"

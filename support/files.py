@@ -64,9 +64,8 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") 
         return "'" + value if risky else value
 
     with atomic(path) as file:
-        csv.writer(table := io.StringIO(), lineterminator=newline).writerows(
-            map(cell, row) for row in rows
-        )
+        table = io.StringIO()
+        csv.writer(table, lineterminator=newline).writerows(map(cell, row) for row in rows)
         text = table.getvalue()
         file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
 

@@ -91,11 +91,8 @@ def convert(schema: type, texts: dict[str, Any], where: str = "") -> dict[str, A
 def typed_as(kind: type, raw: Any, name: str) -> Any:
     with suppress(ValueError, KeyError):
         value = BOOLEANS[str(raw).lower()] if kind is bool else kind(str(raw))
-        if (
-            raw != ""
-            and not isinstance(raw, list | dict)
-            and (kind is not float or math.isfinite(value))
-        ):
+        is_one = raw != "" and not isinstance(raw, list | dict)
+        if is_one and (kind is not float or math.isfinite(value)):
             return value
     raise UserError(f"{name} must be {WANTED[kind]}, not {raw!r:.80}.")
 

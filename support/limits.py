@@ -1,4 +1,4 @@
-"""The range of each setting. Past these a value is surely a slip, or would fill the memory."""
+"""Limits on a run. Past these, a value is surely a slip, or would fill the memory."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -35,9 +35,8 @@ def check(values: dict[str, Any], choices: Mapping[str, Sequence[str]]) -> None:
 
 def check_size(c: dict[str, Any], head: int) -> None:
     """`c` has the model's shape, and `head` the parameters of its head."""
-    body = (
-        c["depth"] * (4 + 2 * c["mlp_ratio"]) * c["dim"] ** 2 + 3 * c["patch_size"] ** 2 * c["dim"]
-    )
+    blocks = c["depth"] * (4 + 2 * c["mlp_ratio"]) * c["dim"] ** 2
+    body = blocks + 3 * c["patch_size"] ** 2 * c["dim"]
     if body + head > MAX_PARAMETERS:
         advice = "Lower dim, depth, mlp_ratio or patch_size."
         if head > body:
@@ -45,4 +44,13 @@ def check_size(c: dict[str, Any], head: int) -> None:
         raise UserError(
             f"this model would have {body + head:,} parameters, and the limit is "
             f"{MAX_PARAMETERS:,}. {advice}"
+        )
+
+
+def check_skips(losses: list[float | None], steps: int) -> None:
+    """Twenty skipped batches in a row stop a run. float16's scale may need about ten to settle."""
+    if losses[-20:].count(None) == (most := min(20, steps)):
+        raise UserError(
+            f"{most} batches in a row had a loss or gradient that is not finite. Start a new run, "
+            "in another --out, with a lower --lr or with --precision float32."
         )

@@ -130,13 +130,19 @@ def write_records(out: Path, checkpoint: dict[str, Any]) -> None:
             file.write(text.encode())
 
 
-def report_epoch(last: dict[str, Any], epochs: int, seconds: list[float]) -> None:
-    """`seconds` has the time of each epoch so far."""
+def epoch_record(epoch: int, losses: list[float | None]) -> dict[str, Any]:
+    """A loss of None is a skipped batch."""
+    good = [loss for loss in losses if loss is not None]
+    mean = sum(good) / len(good) if good else None
+    return {"epoch": epoch, "loss": mean, "skipped": len(losses) - len(good)}
+
+
+def report_epoch(last: dict[str, Any], epochs: int, seconds: float) -> None:
+    """`seconds` is the mean time of an epoch so far."""
     parts = ["loss none" if last["loss"] is None else f"loss {last['loss']:.4f}"]
     if "top1" in last:
         parts.append(f"{last['split']} top-1 {last['top1']:.2f}%")
     if last["skipped"]:
         parts.append(f"{last['skipped']} batches skipped as not finite")
-    left = tqdm.format_interval(sum(seconds) / len(seconds) * (epochs - last["epoch"]))
-    times = f"{seconds[-1]:.0f} s, {left} left"
-    console.say(f"epoch {last['epoch']}/{epochs}: {', '.join(parts)} ({times})")
+    left = tqdm.format_interval(seconds * (epochs - last["epoch"]))
+    console.say(f"epoch {last['epoch']}/{epochs}: {', '.join(parts)} ({left} left)")

@@ -5,7 +5,7 @@ Names can lie, since a photo may be copied, renamed or replaced.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +17,9 @@ from support.console import UserError, progress, say, some
 ALIKE = 0.95  # Two thumbnails with a larger cosine are versions of one photo.
 
 
-def thumbnails(pictures: dict[str, Callable[[], Image.Image]], memo: Path | None) -> dict[str, str]:
+def thumbnails(
+    pictures: Mapping[str, Callable[[], Image.Image]], memo: Path | None
+) -> dict[str, str]:
     """Each photo at 8 × 8 pixels, in hexadecimal and by its hash. Every unreadable one is named.
     The `memo` file only saves decoding a photo again, whatever has happened to it."""
     known: dict[str, str] = {}

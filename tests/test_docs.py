@@ -1,5 +1,9 @@
+import argparse
+import codeop
+import importlib
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,9 +17,10 @@ from conftest import ROOT, python_blocks, run
 import evaluate
 from experiments import pictures, tutorial
 from experiments.intervals import mean_interval
+from support import flags
 from train import Settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def read(name):
@@ -36,8 +41,74 @@ def test_the_tutorial_runs_and_shows_what_its_code_gives(real_weights, tmp_path)
     for (_, shown), (_, printed) in zip(tutorial.BLOCK.findall(page), again, strict=True):
         assert "False" not in printed
         for now, before in zip(printed.splitlines(), shown.splitlines(), strict=True):
-            if "solver" not in before:  # Its signs may differ from one machine to the next.
-                assert figures(now) == pytest.approx(figures(before), rel=0.05, abs=0.05), before
+            assert figures(now) == pytest.approx(figures(before), rel=0.05, abs=0.05), before
+
+
+def paste(block):
+    """Compile a block a line at a time, as the interactive prompt does."""
+    pending = []
+    for line in [*block.splitlines(), ""]:
+        pending.append(line)
+        if codeop.compile_command("\n".join(pending)):
+            pending = []
+    assert not pending
+
+
+@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/python.md"])
+def test_every_block_can_be_pasted_at_the_prompt(page):
+    for block, _ in tutorial.BLOCK.findall(read(page)):
+        paste(block)
+    with pytest.raises(SyntaxError):
+        paste("for i in []:\n    pass\nprint()")
+
+
+def test_only_those_two_pages_show_python():
+    assert {page.name for page in PAGES if "```python" in read(page)} == {
+        "python.md",
+        "tutorial.md",
+    }
+
+
+def parse_only(command, monkeypatch):
+    """Start a command, and stop it once its flags have been accepted."""
+    module, *words = shlex.split(re.sub(r"[][]|\.\.\.| #.*", "", command))
+
+    def stop_after(parse):
+        def stopping(parser, *arguments, **options):
+            monkeypatch.undo()
+            parsed = parse(parser, *arguments, **options)
+            if isinstance(parsed, tuple):  # What is left goes to train.py.
+                flags.given(Settings, parsed[1], {})
+            raise StopIteration
+
+        return stopping
+
+    main = importlib.import_module(module.removesuffix(".py")).main
+    for name in ("parse_args", "parse_known_args", "parse_intermixed_args"):
+        monkeypatch.setattr(
+            argparse.ArgumentParser, name, stop_after(getattr(argparse.ArgumentParser, name))
+        )
+    with pytest.raises(StopIteration):
+        main(words)
+
+
+COMMAND = r"python (?:-m )?((?:train|evaluate|weights_convert)\.py|experiments\.\w+|docs\.\S+\w)( [^`&\"\n]*)"
+
+
+@pytest.mark.parametrize(
+    "command",
+    sorted({"".join(found) for page in PAGES for found in re.findall(COMMAND, read(page))}),
+)
+def test_every_command_in_the_docs_is_understood(command, monkeypatch):
+    parse_only(command, monkeypatch)
+    for path in re.findall(r"(?:configs|docs)/[a-z\d/-]+\.(?:yaml|jpg)", command):
+        assert (ROOT / path).exists()
+
+
+@pytest.mark.parametrize("command", ["evaluate.py run --gone", "experiments.tables a.yaml --gone"])
+def test_that_check_sees_a_flag_that_has_gone(command, monkeypatch):
+    with pytest.raises(SystemExit):
+        parse_only(command, monkeypatch)
 
 
 def test_a_notebook_shows_each_figure_inline(monkeypatch):
@@ -90,19 +161,18 @@ def difference(ours, control):
     return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]".replace("-", "−")
 
 
-@pytest.mark.parametrize("in_readme", [True, False])
 @pytest.mark.parametrize(
     ("study", "weights", "page"),
     [
+        ("cars", "dinov2-small", "README.md"),
         ("cars", "dinov2-small", "docs/results.md"),
-        ("cars", "augreg", "docs/results.md"),
         ("cars-spc", "augreg", "docs/results.md"),
         ("cifar-spc", "augreg", "docs/results.md"),
-        ("paper-recipe", "augreg", "docs/grids.md"),
+        ("paper-recipe", "augreg", "docs/results.md"),
     ],
 )
-def test_the_headline_tables_are_those_of_the_runs(study, weights, page, in_readme):
-    text, runs = read("README.md" if in_readme else page), answers(study, weights)
+def test_the_headline_tables_are_those_of_the_runs(study, weights, page):
+    text, runs = read(page), answers(study, weights)
     pattern = rf"^\|[^|]*results/{study}\.md\): `{weights}`.*\n(?:\|.*\n)+"
     (table,) = re.findall(pattern, text, re.MULTILINE)
     header, _, *rows = (

@@ -281,7 +281,7 @@ def test_a_blank_image_is_harmless_even_when_all_tokens_are_alike(variant, layer
 def test_stop_gradient_makes_the_vectors_constants():
     x = torch.randn(2, 17, 24, requires_grad=True)
     assert small_model().spc.pooling(x).requires_grad
-    assert not small_model(stop_gradient=True).spc.pooling(x).requires_grad
+    assert not small_model(stop_gradient=True).train().spc.pooling(x).requires_grad
 
 
 @pytest.mark.parametrize("signs", ["solver", Config.signs])

@@ -1,4 +1,5 @@
 # All of Cars, with block 12 learning. The photos are halved, so that two cores fill the cache in 20 minutes.
+# Run at commit a4f9a15, on two AMD EPYC cores, in float32.
 config: configs/laptop.yaml
 dataset: cars
 weights: augreg

@@ -1,4 +1,5 @@
 # All of CIFAR-100, with block 12 learning. Two epochs of it are more steps than five of Cars.
+# Run at commit a4f9a15, on two Intel Xeon cores, in float32.
 config: configs/laptop.yaml
 dataset: cifar100_png  # in the working folder, not in --data-dir
 weights: augreg

@@ -1,4 +1,5 @@
 # Which readout should quick.yaml have? Three rates for each, on validation photos of the slices.
+# Run at commit a4f9a15, on two Intel Xeon cores in float32, but augreg on AMD EPYC in bfloat16.
 config: configs/quick.yaml
 val_fraction: 0.25
 eval_every: 10

@@ -1,5 +1,6 @@
 # Models for experiments.foreground, so run it with --keep-checkpoints. Every block learns, from random
 # crops, but for too few epochs to compare accuracies.
+# Run at commit a4f9a15, on two Intel Xeon cores, in float32.
 weights: augreg
 dataset: cars
 image_size: 128

@@ -4,17 +4,26 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
+from unittest.mock import DEFAULT, Mock
+
 import pytest
 import torch
 from conftest import run, small_model
 from PIL import Image
 
 import evaluate
+import train
+from support import hardware
 from rsvd import rsvd
 from support.shapes import draw_shape
-from svdvit import VARIANTS
+from svdvit import VARIANTS, load_checkpoint
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="there is no Apple GPU")
+# On the CPU, these tests show that their bars can be met.
+devices = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=cuda), pytest.param("mps", marks=mps)]
+)
 
 
 @cuda
@@ -61,3 +70,33 @@ def test_a_run_learns_and_opens_on_the_cpu(capsys, changes):
     assert torch.load("run/ckpt.pt")["history"][-1]["loss"] < 0.3  # Guessing costs ln 3 = 1.1.
     evaluate.main(["run/ckpt.pt", "--device", "cpu", "--json"])
     assert json.loads(capsys.readouterr().out)["top1"] > 80
+
+
+@devices
+@pytest.mark.parametrize("variant", ["cls", "spc", "whitened"])
+def test_real_sized_attention_matches_float64(device, variant):
+    """64-wide heads and 197 tokens reach other kernels than the small models do."""
+    sizes = {"image_size": 224, "patch_size": 16, "dim": 128, "variant": variant, "squared": True}
+    model, exact = small_model(**sizes).to(device), small_model(**sizes).double()
+    images, found = torch.randn(3, 3, 224, 224), torch.device(device)
+    expected = exact(images.double())
+    expected.sum().backward()
+    for precision, tolerance in {hardware.native_precision(found): 0.1, "float32": 0.01}.items():
+        logits = hardware.running(model, found, precision)(images)
+        (gradient,) = torch.autograd.grad(logits.sum(), model.blocks[-1].attn.qkv.weight)
+        for ours, theirs in (logits, expected), (gradient, exact.blocks[-1].attn.qkv.weight.grad):
+            assert (ours.cpu() - theirs).norm() < tolerance * theirs.norm()
+
+
+@devices
+def test_a_resumed_run_ends_near_an_unbroken_one(photos, monkeypatch, device):
+    recipe = {"device": device, "workers": 0, "epochs": 3, "variant": "cls", "calibrate": False}
+    run(photos, "whole", **recipe)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            train, "step", Mock(wraps=train.step, side_effect=[DEFAULT] * 4 + [KeyboardInterrupt])
+        )
+        run(photos, "broken", **recipe)
+    run(photos, "broken", **recipe, resume=True)
+    whole, broken = (load_checkpoint(out)[0].head.weight for out in ("whole", "broken"))
+    assert (whole - broken).norm() < 0.02 * whole.norm()
