@@ -109,21 +109,18 @@ def set_aside(
     shares: dict[str, float],
     seed: int,
     learned: set[str],
-    is_own: bool,
-    memo: Path | None,
+    small: dict[str, str],
 ) -> dict[str, list[str]]:
-    """The names of the training split's photos that no step may see: those that are "left_out",
-    and each share in turn, such as "test" and then "val". An official split has none left out."""
-    parts, small = {"left_out": set[str]()}, {}
-    if is_own:
-        small = thumbnails([train, test] if test else [train], memo)
-        # A photo with two labels is wrong under one, and a test photo's copy makes it no test.
+    """The names of the training split's photos that no step may see, under "left_out", "test" and
+    "val". `small` has the `thumbnails` of a user's folder, and is empty for an official split."""
+    parts = {"left_out": set[str]()}
+    if small:  # Drop the photos that have two labels, and the copies of test photos.
         parts["left_out"] = survey.in_two_classes(train.names, train.labels, train.hashes)
         if test and (copies := set(test.hashes) & set(train.hashes)):
             say(f"Leaving out {len(copies):,} training photos that are copies of test photos")
             parts["left_out"] |= copies
     rest = train.without(parts["left_out"])
-    if is_own and (empty := set(train.labels) - set(rest.labels)):
+    if small and (empty := set(train.labels) - set(rest.labels)):
         raise UserError(
             f"every photo of the class {train.classes[min(empty)]} is also in another class, or "
             "in the test split. Move whichever is the copy out of the folder."
@@ -154,11 +151,13 @@ def hold_out(
     held = set()
     for hashes in members.values():
         groups = survey.versions(sorted(hashes), thumbnails)
-        count = min(max(1, round(share * len(groups))), len(groups) - 1)
-        unseen = [group for group in groups if learned.isdisjoint(group)]
+        unseen = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
         unseen.sort(key=lambda group: random.Random(f"{seed} {group[0]}").random())
-        for group in unseen[:count]:
-            held.update(group)
+        count, chosen = min(round(share * len(hashes)), len(hashes) - 1), list[str]()
+        for group in unseen:
+            if len(chosen) + len(group) <= count:
+                chosen += group
+        held.update(chosen or min(unseen, key=len, default=[]))
     if not held:
         cause = "the earlier run learned the others" if learned else "each class must keep one"
         raise UserError(f"no photo is left to hold out, since {cause}. Add new photos.")

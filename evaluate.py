@@ -21,6 +21,7 @@ import json
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -97,10 +98,10 @@ def calibrate(head: nn.Module, logits: Tensor, labels: list[int]) -> float:
 
     Training doesn't ensure that. Overfitting makes a model too sure, and label smoothing too timid.
     So we divide the logits by one number, the temperature, which we return (Guo et al., ICML 2017).
-    That changes no answer, so it may be fitted on test photos. The head is linear, and takes it in.
+    That changes no answer, so test photos may fit it. We divide the head's weights in place.
     """
     count, classes = logits.shape
-    # If every answer is right, the best fit is certainty. Platt's remedy is to keep a little doubt.
+    # If every answer is right, the best fit is certainty. So we soften the targets (Platt).
     doubt, truth = 1 / (count + 2), F.one_hot(torch.tensor(labels), classes)
     targets = torch.where(truth == 1, 1 - doubt, doubt / (classes - 1))
     # The cross-entropy is lowest where its slope is zero, so we close in on that from both sides.
@@ -115,39 +116,54 @@ def calibrate(head: nn.Module, logits: Tensor, labels: list[int]) -> float:
     return temperature
 
 
-def evidence(model: SVDViT, images: Tensor, steps: int = 8) -> Tensor:
+@torch.no_grad()
+def evidence(model: SVDViT, images: Tensor) -> Tensor:
     """A map (batch, √N, √N) that is above zero where a patch speaks for the model's answer.
 
-    Attention says where a model looks, but not what it makes of that. So we ask what each patch
-    adds to the answer, by integrated gradients (Sundararajan et al., ICML 2017). Start from a blank
-    photo, in which every patch token is the mean one, and fade the real tokens in. In each small
-    step, the answer's score changes by its gradient times the tokens' move. That is a sum over the
-    patches, so each one gets its own part of the change.
-
-    Which tokens? Early ones show edges and colours, and give a noisy map. Late ones have gathered
-    from the whole photo, and no longer stand for their own patch. We go two thirds of the way up.
+    Attention says where a model looks, but not what it makes of that. So we take things away, and
+    watch the answer's log-odds, since a probability near 1 hardly moves. One way is sure but
+    coarse, and the other sharp but noisy. We multiply the two, where they agree in sign.
     """
-    c = model.config
-    layer = min(2 * c.depth // 3, c.layer if model.spc else c.depth)
-    with torch.no_grad():
-        tokens = model.embed(images.to(model.pos_embed))
-        for block in model.blocks[:layer]:
-            tokens = block(tokens)  # (batch, T, C)
-        logits = model.finish(tokens, layer)
-        is_answer = F.one_hot(logits.argmax(1), logits.shape[1]).bool()  # (batch, classes)
-        blank = tokens.clone()
-        blank[:, -c.patches :] = tokens[:, -c.patches :].mean(dim=1, keepdim=True)
+    images = images.to(model.pos_embed)
+    logits = model(images)
+    is_answer = F.one_hot(logits.argmax(1), logits.shape[1]).bool()  # (batch, classes)
 
+    def odds(logits: Tensor) -> Tensor:
+        return logits[is_answer] - logits.masked_fill(is_answer, -math.inf).logsumexp(1)
+
+    coarse = _occlusion(model, images, lambda hidden: odds(logits) - odds(model(hidden)))
+    sharp = _integrated_gradients(model, images, odds).view_as(coarse)
+    return coarse.sign() * (coarse * sharp).relu()
+
+
+def _occlusion(model: SVDViT, images: Tensor, drop: Forward) -> Tensor:
+    """Paint over each of 25 windows in turn (Zeiler and Fergus, ECCV 2014). A patch gets the mean
+    `drop` in the answer's score, over the windows that hid it."""
+    side = math.isqrt(model.config.patches)
+    edges, windows = [round(i * side / 6) for i in range(7)], images.new_zeros(25, side, side)
+    for number, (row, column) in enumerate(product(range(5), repeat=2)):
+        windows[number, edges[row] : edges[row + 2], edges[column] : edges[column + 2]] = 1
+    pixels, paint = F.interpolate(windows[:, None], images.shape[2:]), images.mean((2, 3), True)
+    drops = torch.stack([drop(images.lerp(paint, each)) for each in pixels], dim=1)  # (batch, 25)
+    return torch.tensordot(drops, windows, dims=1) / windows.sum(dim=0)
+
+
+def _integrated_gradients(model: SVDViT, images: Tensor, odds: Forward, steps: int = 4) -> Tensor:
+    """Fade the patch tokens in from their mean (Sundararajan et al., ICML 2017). In each step the
+    score changes by its gradient times the move: a sum, in which each patch has its own term."""
+    c, tokens = model.config, model.embed(images)
+    # Early tokens show only edges and colours, and late ones no longer stand for their own patch.
+    layer = min(2 * c.depth // 3, c.layer if model.spc else c.depth)
+    for block in model.blocks[:layer]:
+        tokens = block(tokens)  # (batch, T, C)
+    blank = tokens.clone()
+    blank[:, -c.patches :] = tokens[:, -c.patches :].mean(dim=1, keepdim=True)
     move, total = (tokens - blank) / steps, torch.zeros_like(tokens)
     for step in range(steps):
         with torch.enable_grad():
             x = (blank + (step + 0.5) * move).requires_grad_()
-            logits = model.finish(x, layer)
-            # The score is the answer's log-odds, since a probability near 1 hardly moves.
-            odds = logits[is_answer] - logits.masked_fill(is_answer, -math.inf).logsumexp(1)
-            total += torch.autograd.grad(odds.sum(), x)[0] * move
-    side = math.isqrt(c.patches)
-    return total[:, -c.patches :].sum(dim=2).view(-1, side, side)
+            total += torch.autograd.grad(odds(model.finish(x, layer)).sum(), x)[0] * move
+    return total[:, -c.patches :].sum(dim=2)  # (batch, N)
 
 
 # ---- The command ----

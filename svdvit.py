@@ -152,7 +152,7 @@ class Config:
     idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
     subspace_power: float = 0.0  # p: it weights each by its singular value to this power
-    patch_weight: float = 1.0  # the length of a readout's wide part, beside [CLS]'s 2
+    patch_weight: float = 1.0  # the length of a readout's patch features; [CLS] gets length 2
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -208,9 +208,9 @@ class SVDViT(nn.Module):
         """The tokens after `start` blocks -> the one vector that the head reads."""
         c = self.config
         front = x.shape[1] - c.patches  # how many tokens stand before the patches: 1 for [CLS]
-        patches_needed = self.readout or (self.spc and c.layer == c.depth)  # after the last block
+        patches_needed = bool(self.readout or (self.spc and c.layer == c.depth))  # at the very end
 
-        for layer in range(start, c.depth + 1):
+        for layer in range(start, c.depth + 1):  # The extra turn is for a pooling after them all.
             if self.spc and layer == c.layer:  # The pooling. Without it, this is a plain ViT.
                 x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
                 front = x.shape[1] - c.patches
@@ -246,7 +246,7 @@ class SVDViT(nn.Module):
     @torch.no_grad()
     def inspect_all(self, images: Tensor) -> Iterator["Inspection"]:
         """`inspect` for layers 0, 1, ..., depth, in one pass. Every variant gets the same plain
-        SVD here, so that models can be compared; `spc.pooling` gives SPC's own weights."""
+        SVD here, so that models can be compared."""
         c = self.config
         x, attention = self.embed(images), None
         for layer in range(c.depth + 1):
@@ -582,9 +582,7 @@ def as_seen(image: Image.Image) -> Image.Image:
     with suppress(Exception):  # Pillow raises on an odd tag, but only after it has turned them.
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(
-        ("I", "F")
-    ):  # White is 65,535, unless a sensor used less of the range.
+    if image.mode.startswith(("I", "F")):  # White is 65,535, unless a sensor used less of that.
         deep = np.asarray(image)
         grey = (deep / 257).round()
         flattened = len(np.unique(grey)) < min(66, len(np.unique(deep)))
@@ -669,7 +667,7 @@ def _check_config(c: Config) -> None:
         _require(getattr(c, name) > 0, f"{name} must be above 0, not {getattr(c, name)}")
     for name in ("layer", "num_classes", "iterations", "subspace_power", "patch_weight"):
         _require(getattr(c, name) >= 0, f"{name} can't be negative")
-    variants = ("cls", "cls8", *POOLINGS, *READOUTS)
+    variants = ("cls", "cls8", *POOLINGS, *READOUTS)  # A program may have added its own.
     _require(c.variant in variants, f"variant {c.variant!r} is not one of {variants}")
     _require(c.signs in SIGN_RULES, f"signs {c.signs!r} is not one of {SIGN_RULES}")
     _require(

@@ -49,6 +49,7 @@ from support import (
     run_folder,
     seen,
     shapes,
+    survey,
     weight_files,
 )
 from support.console import UserError, note, plain_errors, progress, say, some
@@ -66,7 +67,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
 @dataclass(kw_only=True)
 class Settings(Config):
     """The paper's recipe (§4.1). Each field, here and in `Config`, is a flag (`--batch-size 32`)
-    and a YAML key (`batch_size: 32`), and its comment is its `--help`."""
+    and a YAML key (`batch_size: 32`), and its comment is its `--help`. `decide`, near the end of
+    the file, changes a few for a user's own photos and for variants that the paper lacks."""
 
     # -- The photos --
     dataset: str = "cub"  # cub, aircraft, cars, food101, cifar100, shapes, or a folder of your own
@@ -88,6 +90,7 @@ class Settings(Config):
     epochs: int = 50  # passes over the training set
     warmup_epochs: float = 5.0  # epochs in which the learning rate rises to its peak
     min_steps: int = 0  # each epoch repeats its photos until the run has about this many steps
+    enough_photos: int = 0  # with fewer a class, a readout's patch_weight shrinks in proportion
     batch_size: int = 128  # images per optimizer step
     optimizer: str = "adam"  # the update rule
     lr: float = 1e-4  # peak learning rate
@@ -150,7 +153,7 @@ def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[s
     with run_folder.claimed(out, resuming=bool(saved)):
         run_folder.write_records(out, checkpoint)
 
-        # 3. Make the batches, the loss and the optimizer.
+        # 3. Make the batches, the loss and the optimizer, which also freezes blocks.
         network, train_loader, scored_loader = make_batches(s, model, learn, scored, precision)
         # Mixed precision: matrix products, nearly all of the work, run several times faster in 16
         # bits. The weights stay in 32, since a step is often too small to change a 16-bit number.
@@ -219,22 +222,24 @@ def list_photos(
 
     A data set may come with a test split. If it doesn't, we hold one out ourselves. Settings that
     are chosen by their test score overfit the test photos. So for tuning, `val_fraction` holds out
-    validation photos too, and the run never looks at the test ones.
+    validation photos too, and the run never looks at the test ones. `earlier` is the checkpoint
+    that a new run starts from, and `saved` the one that a resumed run goes on with, if any.
     """
     whole, test = data.load(s.dataset, s.data_dir)
     if len(whole.classes) < 2 or s.num_classes not in (0, len(whole.classes)):
         raise UserError(datasets.wrong_classes(s.dataset, whole.classes, s.num_classes))
     shares = {"test": 0 if test else s.test_fraction, "val": s.val_fraction}
-    test = None if s.val_fraction else test
+    tested = None if s.val_fraction else test
     learned = seen.learned(earlier, s.dataset, whole.by_name()) if earlier else set()
     if saved:  # A resumed run keeps the split that it had.
         held_out, learned = saved["held_out"], set(saved["learned"])
     else:
         memo = user_path(s.cache_dir) / "thumbnails.txt" if s.cache else None
-        is_own = s.dataset not in datasets.NAMES
-        held_out = data.set_aside(whole, test, shares, s.split_seed, learned, is_own, memo)
+        used = [whole, tested] if tested else [whole]
+        small = {} if s.dataset in datasets.NAMES else data.thumbnails(used, memo)
+        held_out = data.set_aside(whole, test, shares, s.split_seed, learned, small)
     learn = whole.subset(set(whole.names).difference(*held_out.values()))
-    scored = test or whole.subset(held_out["val" if s.val_fraction else "test"])
+    scored = tested or whole.subset(held_out["val" if s.val_fraction else "test"])
 
     facts: dict[str, Any] = {
         "held_out": held_out,
@@ -244,7 +249,7 @@ def list_photos(
     }
     if saved:
         run_folder.refuse_other_photos(saved, facts)
-    why = datasets.test_split(s.dataset, test.names) if test else "held out of each class"
+    why = datasets.test_split(s.dataset, tested.names) if tested else "held out of each class"
     say(f"{s.dataset}: {len(whole.classes):,} classes ({some(whole.classes)})")
     say(f"Training on {len(learn):,} images, and scoring {len(scored):,}: {why}")
     seen.note_leaks(scored.by_name(), facts["learned"])
@@ -254,8 +259,8 @@ def list_photos(
 def new_model(s: Settings, weights: Weights, learn: data.Split) -> SVDViT:
     """A pretrained ViT, with the variant's own parts and a new head for these classes."""
     config = model_config(s, len(learn.classes))
-    # A few photos can't tell which of a readout's many numbers matter, so we lean on [CLS].
-    config.patch_weight = s.patch_weight or min(1, len(learn) / config.num_classes / 20)
+    if s.enough_photos:  # Few photos can't tell which of many features matter, so lean on [CLS].
+        config.patch_weight *= min(1, len(learn) / config.num_classes / s.enough_photos)
     width = READOUTS[s.variant](config).width if s.variant in READOUTS else s.dim
     limits.check_size(vars(config), head=width * config.num_classes)
     torch.manual_seed(s.seed)
@@ -296,9 +301,10 @@ def cached_tokens(s: Settings, model: SVDViT, photos: data.Photos, precision: st
     blocks = torch.nn.Sequential(*model.blocks[: s.freeze]).eval()
     frozen = hardware.running(lambda images: blocks(model.embed(images)), device, precision)
 
-    # All that the tokens depend on names their folder. support/cache.py explains the probe.
+    # The folder's name is a hash of all that the tokens depend on: code, settings and weights.
     reading = data, photo_files, shapes, svdvit.as_seen, svdvit.center_crop, svdvit.preprocess
-    recipe = [s.image_size, s.crop, split.banner, precision, device.type, hash_code(*reading)]
+    code = hash_code(*reading, SVDViT.embed, svdvit.Block, svdvit.Attention)
+    recipe = [s.image_size, s.crop, split.banner, precision, device.type, code]
     weights = [model.cls_token, model.pos_embed, *model.patch_embed.parameters()]
     weights += blocks.parameters()
     probe = frozen(svdvit.preprocess(shapes.draw_shape(0)[0], s.image_size, s.crop)[None])[0]
@@ -316,7 +322,8 @@ def cached_tokens(s: Settings, model: SVDViT, photos: data.Photos, precision: st
 
 def origin(weights: str) -> dict[str, str | None]:
     """Hashes of what makes a run, apart from its settings and photos."""
-    code = hash_code(rsvd, svdvit, weights_convert, data, sys.modules[__name__])
+    scripts = rsvd, svdvit, weights_convert, data, sys.modules[__name__]
+    code = hash_code(*scripts, photo_files, shapes, survey)
     return {"code": code, "weights": weight_files.digest(weights)}
 
 
@@ -414,12 +421,10 @@ def make_optimizer(model: SVDViT, s: Settings) -> torch.optim.Optimizer:
         for part in (model.cls_token, model.pos_embed, model.patch_embed, model.blocks[: s.freeze]):
             part.requires_grad_(False)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    body = [p for name, p in learning.items() if not name.startswith("head.")]
-    # The head starts from nothing, so it can be given a higher rate than all the rest.
-    groups = [
-        {"params": body, "peak": s.lr},
-        {"params": list(model.head.parameters()), "peak": s.head_lr or s.lr},
-    ]
+    # The head and a readout start from nothing, so they can have a higher rate than all the rest.
+    new = [p for name, p in learning.items() if name.startswith(("head.", "readout."))]
+    body = [p for name, p in learning.items() if not name.startswith(("head.", "readout."))]
+    groups = [{"params": body, "peak": s.lr}, {"params": new, "peak": s.head_lr or s.lr}]
     # Weight decay shrinks every weight a little at each step. Without it, AdamW is plain Adam.
     # `fused` updates all weights in one go.
     common: dict[str, Any] = {"lr": s.lr, "weight_decay": s.weight_decay, "fused": True}
@@ -433,8 +438,8 @@ def make_optimizer(model: SVDViT, s: Settings) -> torch.optim.Optimizer:
 _QUICK = "configs/quick.yaml"
 # We can't know that a crop or a mirror keeps a user's labels, or that the classes are even.
 _FOR_A_FOLDER = {"crop": 0.0, "augment": False, "logit_adjustment": 1.5}
-_OWN = {"dataset", "num_classes", "test_fraction", "val_fraction", "split_seed", "weights", "seed"}
-_OWN |= {"precision", "calibrate", *run_folder.PORTABLE}  # An earlier run hands on all but these.
+_NOT_INHERITED = {"dataset", "num_classes", "test_fraction", "val_fraction", "split_seed", "seed"}
+_NOT_INHERITED |= {"weights", "precision", "calibrate", *SHAPE, *run_folder.PORTABLE}
 
 
 def decide(
@@ -442,30 +447,32 @@ def decide(
 ) -> tuple[dict[str, Any], Weights]:
     """A new run's settings, and its weights. Each layer beats those before it: the paper's recipe,
     what a user's own folder needs, the weights, the variant, and what the user has `given`."""
-    is_own = given.get("dataset", Settings.dataset) not in datasets.NAMES
+    is_folder = given.get("dataset", Settings.dataset) not in datasets.NAMES
     named = {"config", "variant", "layer", "weights", "freeze", "image_size", *SHAPE} & given.keys()
-    if is_own and not named:
+    if is_folder and not named:
         say(f"Using {_QUICK}, the recipe for a folder of your own")
         given = flags.recipe(Settings, flags.HOME / _QUICK) | given
     weights = look_up(given.get("weights", Settings.weights))
-    values = vars(Settings()) | (_FOR_A_FOLDER if is_own else {})
+    values = vars(Settings()) | (_FOR_A_FOLDER if is_folder else {})
     values |= weights_convert.shape_for(weights, given)
-    kept = handed_on(weights.run["settings"], given) if weights.run else {}
-    values |= for_variant(values | kept | given) | kept | given
-    values["calibrate"] = given.get("calibrate", is_own or values["label_smoothing"] > 0)
+    kept = inherited(vars(Settings()) | weights.run["settings"], given) if weights.run else {}
+    suited = for_variant(values | kept | given)
+    values |= suited | kept | given
+    values["calibrate"] = given.get("calibrate", is_folder or values["label_smoothing"] > 0)
     values.pop("config", None)
     return below_the_pooling(values), weights
 
 
-def handed_on(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """An earlier run brings its model and, unless another is named, its recipe."""
-    model = vars(Config()).keys()
-    names = (earlier.keys() & model if "config" in given else earlier.keys()) - {*_OWN, *SHAPE}
-    same_variant = given.get("variant", earlier["variant"]) == earlier["variant"]
-    if not same_variant or "config" in given or "freeze" in given:
-        names -= for_variant(earlier).keys() - {"layer"}  # What suited that run needn't suit this.
-    if not same_variant:
-        names -= model - {"image_size", "layer" if earlier["layer"] < earlier["depth"] else ""}
+def inherited(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """An earlier run's model and recipe, less whatever doesn't suit the new run."""
+    names, now = earlier.keys() - _NOT_INHERITED, earlier | given
+    if "config" in given:  # Another recipe is named, so only the model stays.
+        names &= vars(Config()).keys()
+    if "config" in given or any(now[name] != earlier[name] for name in ("variant", "freeze")):
+        names -= (for_variant(earlier) | for_variant(now)).keys() - {"layer"}
+    if now["variant"] != earlier["variant"]:  # The old variant's options go with it.
+        names -= vars(Config()).keys() - {"image_size", "layer"}
+        names -= {"layer"} if earlier["layer"] >= earlier["depth"] else set()
     return {name: earlier[name] for name in names}
 
 
@@ -474,10 +481,10 @@ def for_variant(values: dict[str, Any]) -> dict[str, Any]:
     frozen, suited = values["freeze"] >= values["depth"], dict[str, Any]()
     if values["variant"] in READOUTS:
         suited |= {"head_lr": 2e-2, "label_smoothing": 0.3}
-        if frozen:  # A patch_weight of 0 leaves it to `new_model`, which can count the photos.
-            suited |= {"stop_gradient": True, "min_steps": 500, "patch_weight": 0.0}
+        if frozen:
+            suited |= {"stop_gradient": True, "min_steps": 500, "enough_photos": 20}
     elif frozen:
-        suited |= {"head_lr": 4e-3, "min_steps": 200 if values["variant"] in POOLINGS else 2000}
+        suited |= {"head_lr": 2e-3, "min_steps": 200 if values["variant"] in POOLINGS else 5000}
     if values["variant"] in POOLINGS:  # After the last block, SPC collapses (§4.4).
         suited["layer"] = min(Config.layer, values["depth"] - 1)
     return suited
@@ -501,7 +508,7 @@ def to_resume(given: dict[str, Any]) -> Path | None:
         return None
     if given.get("out"):
         return out if ((out := user_path(given["out"])) / "ckpt.pt").exists() else None
-    runs = run_folder.runs_on(given.get("dataset", Settings.dataset))
+    runs = run_folder.runs_on(given.get("dataset", Settings.dataset), given.get("weights"))
     return next((out for out in runs if not changes(run_folder.settings_in(out), given)), None)
 
 

@@ -39,13 +39,11 @@ SHAPE = ("patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")  # what
 _BASE = {name: getattr(Config, name) for name in SHAPE}  # ViT-B/16
 _OURS: Any = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)  # the mean and std that turn [0, 1] into our [-1, 1]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_DINOV2 = {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-6}
 _NAMED = {  # the shape of each, and the pixels that it expects
     "in21k": (_BASE, _OURS),
     "augreg": (_BASE | {"norm_eps": 1e-6}, _OURS),
-    "dinov2-small": (
-        _BASE | {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-6},
-        _IMAGENET,
-    ),
+    "dinov2-small": (_BASE | _DINOV2, _IMAGENET),
 }
 
 
@@ -237,7 +235,7 @@ def look_up(source: str) -> Weights:
 def shape_for(weights: Weights, asked: dict[str, Any]) -> dict[str, Any]:
     """The weights' shape, completed by what was asked for. A contradiction is an error."""
     for name, value in weights.shape.items():
-        # Another epsilon is a choice, not a misfit. The default one would only be an oversight.
+        # The user may choose another norm_eps, but Config's default doesn't count as a choice.
         chosen = name == "norm_eps" and asked.get(name) != Config.norm_eps
         if asked.get(name, value) != value and not chosen:
             raise UserError(
@@ -264,6 +262,7 @@ def build(config: Config, weights: Weights, classes: list[str] | None = None) ->
     if assumed:
         note(f"no config file beside {weights.source} says, so we assume {', '.join(assumed)}.")
     if weights.run:
+        model.crop = weights.run["settings"]["crop"]
         _carry_over(model, weights.run, classes)
     return model
 
@@ -276,9 +275,7 @@ def _carry_over(model: SVDViT, run: dict[str, Any], classes: list[str] | None) -
         ("head", "head.", run["classes"] == classes),
     ):
         # A sketch is not learned, and its size follows the image's.
-        names = [
-            name for name in run["model"] if name.startswith(prefixes) and "sketch" not in name
-        ]
+        names = [n for n in run["model"] if n.startswith(prefixes) and "sketch" not in n]
         fits = all(name in own and own[name].shape == run["model"][name].shape for name in names)
         if matches and names and fits:
             scale = run["temperature"] if part == "head" else 1  # Training goes on without it.

@@ -150,7 +150,8 @@ def _refuse_older(runs: list[Run], root: Path) -> None:
             causes = [
                 f"the {name}" for name, new in origin(s["weights"]).items() if then.get(name) != new
             ]
-            causes += [train.changes(run_folder.settings_in(folder), s)]
+            used = {name: s[name] for name in s.keys() - report.ignored(s["variant"])}
+            causes += [train.changes(run_folder.settings_in(folder), used)]
             if changed := seen.differences(read(folder / "photos.json") or now, now):
                 causes += [f"the photos ({changed})"]
             if any(causes):

@@ -90,8 +90,8 @@ def flags(values: dict[str, Any]) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            text = str(value)
+        else:
+            text = "null" if value is None else str(value)
             words += [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
     return words
 

@@ -54,13 +54,11 @@ def read(dataset: str, data_dir: str | Path) -> Found:
         return classes, rows[:4000], rows[4000:]
     root = Path(data_dir if dataset in OFFICIAL else dataset).expanduser()
     for name, (folder, mark) in MARKS.items():
-        if (root / mark).is_file() or (
-            dataset not in OFFICIAL and (root / folder / mark).is_file()
-        ):
-            above = root.resolve().parent if (root / mark).is_file() else root
+        inside = (root / mark).is_file()
+        if inside or (dataset not in OFFICIAL and (root / folder / mark).is_file()):
             raise UserError(
                 f"{root} holds the data set {name}. Give --dataset {name} and, as --data-dir, "
-                f"the folder that holds {folder}: {above}"
+                f"the folder that holds {folder}: {root.resolve().parent if inside else root}"
             )
     if dataset not in OFFICIAL:
         if not root.is_dir():

@@ -53,9 +53,7 @@ def list_images(folder: Path) -> list[Path]:
     """The photos in and below a folder, in order. A line counts the other files."""
     files = list(walk(folder))
     if others := Counter(path.suffix.lower() for path in files if not is_photo(path)):
-        counts = [
-            f"{count:,} {suffix or 'with no suffix'}" for suffix, count in others.most_common()
-        ]
+        counts = [f"{n:,} {suffix or 'with no suffix'}" for suffix, n in others.most_common()]
         note(f"some files in {folder} are not photos that we can read: {some(counts)}.")
     return list(filter(is_photo, files))
 

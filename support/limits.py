@@ -17,7 +17,7 @@ RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "at most 1,000": (lambda x: x <= 1000, "iterations"),
     "at most 4,096": (lambda x: x <= 4096, "image_size sketch_size ssva_tokens"),
     "at most 16,384": (lambda x: x <= 16_384, "patches idrsvd_dim"),
-    "from 0 to 100,000": (lambda x: 0 <= x <= 100_000, "min_steps"),
+    "from 0 to 100,000": (lambda x: 0 <= x <= 100_000, "min_steps enough_photos"),
     "from 0 to 2^32": (lambda x: 0 <= x <= 2**32, "seed split_seed"),
 }
 

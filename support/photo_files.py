@@ -16,7 +16,8 @@ with suppress(ImportError):
 
 FORMATS = ("JPEG", "JPEG2000", "PNG", "GIF", "WEBP", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
-SUFFIXES |= {".heic", ".heif", ".avif"}  # Without a decoder, these get an error that says so.
+SUFFIXES |= {".heic", ".heif", ".avif"}  # Without a decoder, these get an error.
+SUFFIXES -= {".pfm"}  # It holds depths, not a photo.
 MAX_PIXELS = 80_000_000  # once decoded
 Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow refuses a header that claims twice this.
 

@@ -49,14 +49,16 @@ def changes(before: dict[str, Any], now: dict[str, Any]) -> str:
     return ", ".join(f"{n} was {before[n]} and is now {now[n]}" for n in changed)
 
 
-def runs_on(dataset: str) -> list[Path]:
-    """The folders under runs/ with a checkpoint on this data set, the newest first."""
+def runs_on(dataset: str, weights: str | None) -> Iterator[Path]:
+    """The folders under runs/ with a checkpoint of these photos and weights, the newest first."""
     pattern = glob.escape(user_path(dataset).resolve().name) + "-*-run*/ckpt.pt"
-    paths = sorted(Path("runs").glob(pattern), key=lambda path: -path.stat().st_mtime_ns)
-    found = {path.parent: settings_in(path.parent)["dataset"] for path in paths}
-    ours = record({"dataset": dataset})["dataset"]
-    # A run whose photos have gone from their place may be on these, which have moved.
-    return [run for run, at in found.items() if at == ours or not os.path.exists(at)]
+    ours = record({"dataset": dataset, "weights": weights or "none"})
+    for path in sorted(Path("runs").glob(pattern), key=lambda path: -path.stat().st_mtime_ns):
+        theirs = settings_in(path.parent)
+        names = ours.keys() if weights else ["dataset"]
+        # What has gone from its place may have moved to ours. Its contents will tell.
+        if all(theirs[name] == ours[name] or not os.path.exists(theirs[name]) for name in names):
+            yield path.parent
 
 
 def refuse_other_weights(saved: dict[str, Any], weights: str) -> None:
@@ -93,20 +95,26 @@ def new_folder(dataset: str, model: str) -> Path:
 def claimed(out: Path, resuming: bool) -> Iterator[None]:
     """Keep other processes out of the folder, and say how to go on if we are stopped."""
     out.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(out / ".lock", timeout=0)
     try:
-        with filelock.FileLock(out / ".lock", timeout=0):
-            if not resuming:
-                refuse_to_overwrite(out)
-            for draft in out.glob("ckpt.pt*.part"):  # A killed run may have left one.
-                draft.unlink()
-            yield
+        lock.acquire()
     except filelock.Timeout:
         raise OSError(f"another run is using {out}. Wait, or choose another --out.") from None
+    except (OSError, NotImplementedError):  # Some clusters' file systems have no locks.
+        pass
+    try:
+        if not resuming:
+            refuse_to_overwrite(out)
+        for draft in out.glob("ckpt.pt*.part"):  # A killed run may have left one.
+            draft.unlink()
+        yield
     except KeyboardInterrupt:
         if not (out / "ckpt.pt").exists():
             raise KeyboardInterrupt("No epoch is saved yet, so run the same command.") from None
         again = console.command("train", *console.flags({"out": out, "resume": True}))
         raise KeyboardInterrupt(f"To go on from the last saved epoch, run:\n{again}") from None
+    finally:
+        lock.release()
 
 
 def refuse_to_overwrite(out: Path) -> None:

@@ -15,6 +15,8 @@ from support.files import atomic
 MOST = 12  # photos on a sheet
 SIDE, WIDTH, HEIGHT = 224, 464, 288  # of a photo, and of a pair with its caption
 FOR, AGAINST = (255, 140, 0), (0, 114, 255)  # Orange and blue differ for colour-blind eyes too.
+NEAREST = Image.Resampling.NEAREST  # so that each patch shows as a square
+LEGEND = "Orange speaks for the answer, and blue against it."
 
 
 def check(path: Path) -> None:
@@ -44,15 +46,11 @@ def draw(
         values = evidence(image[None])[0].cpu()
         values = 0.9 * values / values.abs().max().clamp_min(torch.finfo().tiny)
         for colour, strength in (FOR, values), (AGAINST, -values):
-            mask = to_pil_image(strength.relu().sqrt()).resize(
-                (SIDE, SIDE), Image.Resampling.NEAREST
-            )
+            mask = to_pil_image(strength.relu().sqrt()).resize((SIDE, SIDE), NEAREST)
             sheet.paste(colour, (left + SIDE, top), mask)
         lines = [line[:60] for line in f"{number + 1}. {caption}".splitlines()[:3]]
         pen.text((left, top + SIDE + 4), "\n".join(lines), "black", font, spacing=2)
-    pen.text(
-        (8, sheet.height - 22), "Orange speaks for the answer, and blue against it.", "black", font
-    )
+    pen.text((8, sheet.height - 22), LEGEND, "black", font)
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", "SVD-ViT")
     with atomic(path) as file:

@@ -49,8 +49,8 @@ def thumbnails(
 def versions(hashes: list[str], thumbnails: dict[str, str]) -> list[list[str]]:
     """One class's photos in groups, each a photo with its resized, mirrored or retouched versions.
 
-    Scans from a fixed camera all look alike at this size, so a group that swallows over half of
-    its class is taken for distinct photos.
+    Scans from a fixed camera all look alike at this size, so a large group that swallows over
+    half of its class, or any that swallows all of it, is taken for distinct photos.
     """
     if not thumbnails:
         return [[each] for each in hashes]
@@ -65,7 +65,8 @@ def versions(hashes: list[str], thumbnails: dict[str, str]) -> list[list[str]]:
         for alike in np.maximum(rows @ unit.T, rows @ mirrored.T) > ALIKE:
             if len(met := number[alike]) and met.min() < met.max():
                 number[np.isin(number, met)] = met.min()
-    swallowed, groups = np.bincount(number)[number] > len(number) / 2, defaultdict(list)
+    sizes, groups = np.bincount(number)[number], defaultdict(list)
+    swallowed = (sizes > max(8, len(hashes) / 2)) | (sizes == len(hashes))
     for each, group, alone in zip(hashes, number.tolist(), swallowed, strict=True):
         groups[each if alone else group].append(each)
     return list(groups.values())

@@ -49,7 +49,7 @@ def test_a_folder_keeps_its_own_defaults_under_any_recipe(named):
 
 def test_each_variant_gets_the_rate_that_suits_it():
     names, quick = "head_lr label_smoothing calibrate", " ".join(QUICK)
-    assert values(f"{quick} --variant cls", names) == [4e-3, 0, False]
+    assert values(f"{quick} --variant cls", names) == [2e-3, 0, False]
     assert values(f"{quick} --variant subspace", names) == [2e-2, 0.3, True]
     assert values("--variant whitened", names + " stop_gradient") == [2e-2, 0.3, True, False]
     assert values(f"{quick} --head-lr 0.5 --label-smoothing 0", names) == [0.5, 0, False]
@@ -70,7 +70,7 @@ def test_an_earlier_run_brings_its_recipe_but_not_its_data_seed_or_machine(photo
     s = parse(["--weights", "first"])
     assert vars(s).items() >= (recipe | {"epochs": 2, "lr": 3e-3, "augment": True}).items()
     assert (s.dataset, s.seed, s.split_seed, s.device, s.workers) == ("cub", 0, 0, "auto", None)
-    assert values("--weights first --variant cls", "head_lr label_smoothing epochs") == [4e-3, 0, 2]
+    assert values("--weights first --variant cls", "head_lr label_smoothing epochs") == [2e-3, 0, 2]
     Path("mine.yaml").write_text("epochs: 7")
     names = "variant image_size freeze crop lr epochs stop_gradient"
     assert values("--weights first --config mine.yaml", names) == [
@@ -82,6 +82,11 @@ def test_an_earlier_run_brings_its_recipe_but_not_its_data_seed_or_machine(photo
         7,
         False,
     ]
+
+
+def test_a_new_variant_gets_its_own_rate_over_an_earlier_runs(checkpoint):
+    assert values("--weights run --variant whitened", "head_lr label_smoothing") == [2e-2, 0.3]
+    assert values("--weights run --variant cls --freeze 3", "head_lr min_steps") == [2e-3, 5000]
 
 
 def test_a_small_folder_gets_its_steps(photos, monkeypatch):
@@ -97,7 +102,10 @@ def test_a_readout_leans_on_cls_only_where_photos_are_few(photos):
     for count, expected in (5, 0.25), (20, 1), (99, 1):
         learn = data.Split([0] * 2 * count, [0, 1] * count, ["a", "b"], [])
         assert train.new_model(Settings(**s), weights, learn).config.patch_weight == expected
-    assert first_model([*line, "--patch-weight", "0.5"]).config.patch_weight == 0.5
+    assert (
+        first_model([*line, "--patch-weight", "0.5", "--enough-photos", "0"]).config.patch_weight
+        == 0.5
+    )
 
 
 def long_photo(name, i):

@@ -92,7 +92,8 @@ def parse_only(command, monkeypatch):
         main(words)
 
 
-COMMAND = r"python (?:-m )?((?:train|evaluate|weights_convert)\.py|experiments\.\w+|docs\.\S+\w)( [^`&\"\n]*)"
+PROGRAM = r"(?:train|evaluate|weights_convert)\.py|experiments\.\w+|docs\.\S+\w"
+COMMAND = rf'python (?:-m )?({PROGRAM})( [^`&"\n]*)'
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The evidence for an answer: that it finds a shortcut, that it is faithful, and its sheet."""
 
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -25,17 +26,22 @@ RECIPES = {"quick": "dinov2-small", "laptop": "in21k"}
 
 
 @pytest.mark.parametrize("variant", ["cls", "cls8", "mean", "whitened", "attentive"])
-def test_the_patches_evidence_sums_to_the_change_in_the_log_odds(variant):
-    model = small_model(variant=variant, stop_gradient=True).double()
-    tokens = model.inspect(IMAGES.double(), 2).tokens
+def test_integrated_gradients_sum_to_the_change_in_the_score(variant):
+    model, images = small_model(variant=variant, stop_gradient=True).double(), IMAGES.double()
+    tokens = model.inspect(images, 2).tokens
     blank = torch.cat([tokens[:, :-16], tokens[:, -16:].mean(1, True).expand(-1, 16, -1)], 1)
-    answers = model(IMAGES.double()).argmax(1)
-    real, faded = (
-        model.finish(x, 2).softmax(1)[range(3), answers].logit() for x in (tokens, blank)
-    )
-    torch.testing.assert_close(
-        evidence(model, IMAGES, 300).sum((1, 2)), real - faded, atol=1e-3, rtol=0
-    )
+    with torch.no_grad():
+        parts = evaluate._integrated_gradients(model, images, lambda logits: logits[:, 0], 300)
+    change = (model.finish(tokens, 2) - model.finish(blank, 2))[:, 0]
+    torch.testing.assert_close(parts.sum(1), change, atol=1e-3, rtol=0)
+
+
+def test_occlusion_credits_only_the_windows_around_what_matters():
+    image = torch.zeros(1, 3, 24, 24)
+    image[..., 4:8, 20:] = 1  # the patch in row 1 and column 5
+    found = evaluate._occlusion(small_model(image_size=24), image, lambda x: 1 - x[:, 0, 5, 21])[0]
+    assert found[:3, 4:].min() > 0 and found[1, 5] == found.max()
+    assert not found[3:].any() and not found[:, :4].any()
 
 
 class Largest(torch.nn.Module):
@@ -92,15 +98,19 @@ def test_a_sheet_takes_any_script_and_stops_at_its_limit(capsys):
     assert Image.open("why.png").size == (3 * sheet.WIDTH, 4 * sheet.HEIGHT + 24)
 
 
-def test_with_no_photos_it_shows_the_surest_mistakes(checkpoint, capsys):
+def test_with_no_photos_it_shows_the_surest_mistakes(photos, capsys):
+    run(photos, "run", calibrate=False)
     noise_photos("new/gull", "new/tern", "new/wren", count=4)
     evaluate.main(["run", "--dataset", "new", "--picture", "why.png", "--csv", "a.csv"])
     rows = [line.split(",") for line in Path("a.csv").read_text().splitlines()[1:]]
-    wrong = sorted((row for row in rows if row[4] == "0"), key=lambda row: -float(row[3]))
+    wrong = [row for row in rows if row[4] == "0"]
     drawn = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Drawing")]
     assert len(drawn) == len(wrong) > 1
-    for line, (name, truth, answer, *_) in zip(drawn, wrong, strict=True):
-        assert f"{Path(name).name}, {answer} (" in line and line.endswith(f"true class: {truth}")
+    said = {
+        f"{Path(name).name}, {answer}, {truth}": float(p) for name, truth, answer, p, _ in wrong
+    }
+    sure = [said[re.sub(r"^.*?: | \(.*%\)|true class: ", "", line)] for line in drawn]
+    assert sure == sorted(said.values(), reverse=True) and sure[0] > sure[-1]
 
 
 def test_with_no_mistakes_there_is_no_sheet(checkpoint, capsys):
@@ -127,9 +137,7 @@ def test_a_sheet_replaces_only_a_sheet(checkpoint, photos):
 
 def trained(recipe):
     weights_or_skip(RECIPES[recipe])
-    line = (
-        f"--config configs/{recipe}.yaml --dataset set --out run --min-steps 0 --precision float32"
-    )
+    line = f"--config configs/{recipe}.yaml --dataset set --out run --precision float32"
     train.main(line.split())
     model, test = load_checkpoint("run")[0], data.load("set")[1]
     return model, torch.stack([model.preprocess(test.picture(i)) for i in range(len(test))])

@@ -3,7 +3,6 @@
 import json
 from importlib.util import find_spec
 from pathlib import Path
-
 from unittest.mock import DEFAULT, Mock
 
 import pytest
@@ -13,8 +12,8 @@ from PIL import Image
 
 import evaluate
 import train
-from support import hardware
 from rsvd import rsvd
+from support import hardware
 from support.shapes import draw_shape
 from svdvit import VARIANTS, load_checkpoint
 

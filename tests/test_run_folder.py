@@ -90,3 +90,15 @@ def test_a_file_that_is_not_ours_is_never_overwritten(photos, name, resume):
     Path("exp", name).write_text("epochs: 1  # mine")
     assert f"{name} would be overwritten" in fails(train.main, *flags(photos, "exp", resume=resume))
     assert Path("exp", name).read_text() == "epochs: 1  # mine"
+
+
+def test_resume_tells_runs_apart_by_their_weights_files(checkpoint, photos):
+    run(photos, "other", seed=1)
+    first, _ = (run(photos, None, weights=name)["out"] for name in ("run", "other"))
+    assert run(photos, None, weights="run", resume=True)["out"] == first
+    assert "no weights file" in fails(train.main, *flags(photos, None, weights="typo", resume=True))
+
+
+def test_a_file_system_without_locks_still_takes_a_run(photos, monkeypatch):
+    monkeypatch.setattr("filelock.FileLock.acquire", Mock(side_effect=OSError(37, "No locks")))
+    assert run(photos, "run")["count"] == 3

@@ -124,6 +124,7 @@ def test_a_given_test_split_stays_whole_and_its_copies_leave_training(capsys):
         "Leaving out 3 training photos" in said and "Training on 17" in said and "note" not in said
     )
     assert held_out("run")["left_out"] == [f"train/gull/00{i}.jpg" for i in range(3)]
+    assert split("set", val_fraction=0.2)["left_out"] == held_out("run")["left_out"]
 
 
 def test_an_official_split_is_neither_decoded_nor_touched(monkeypatch, capsys):
@@ -207,3 +208,11 @@ def test_other_photos_under_the_old_names_are_no_way_to_resume(checkpoint, photo
     draw_shape(999)[0].save(photos / "tern" / "3.png")
     message = fails(train.main, *flags(photos, checkpoint.parent, resume=True))
     assert "1 changed, such as tern/3.png" in message
+
+
+@pytest.mark.parametrize("split_seed", range(3))
+def test_versions_that_fill_most_of_a_small_class_stay_together(split_seed):
+    birds("set", count=3)
+    write_versions(Image.open("set/gull/000.jpg"), "set/gull/000")
+    parts = split("set", split_seed=split_seed)
+    assert sum(name.startswith("gull/000") for name in parts["learn"]) == 7

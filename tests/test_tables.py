@@ -280,3 +280,18 @@ def test_a_grid_names_the_variant_that_a_checkpoint_hands_down(photos):
     run(photos, "first", variant="subspace")
     Path("grid.yaml").write_text("weights: first/ckpt.pt")
     assert tables.expand("grid.yaml", None, {})[0].identity["variant"] == "subspace"
+
+
+def test_a_null_beats_the_recipe():
+    Path("grid.yaml").write_text("config: configs/laptop.yaml\nhead_lr: [null, 0.5]")
+    assert [parse(run.flags(Path())).head_lr for run in tables.expand("grid.yaml", None, {})] == [
+        None,
+        0.5,
+    ]
+
+
+def test_an_option_that_a_variant_ignores_is_no_change(photos, started):
+    write_grid(photos, variant="cls")
+    tables.main(["grid.yaml", "--signs", "solver"])
+    tables.main(["grid.yaml"])
+    assert len(started) == 1

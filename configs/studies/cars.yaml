@@ -1,12 +1,12 @@
-# All of Cars, with every block frozen. Each readout has its best rate on Cars-40 in readouts.yaml,
-# which is the same for both backbones.
+# All of Cars, with every block frozen and each variant at its default rate.
+# Run on AMD EPYC cores, one to a run, in float32.
 config: configs/quick.yaml
 dataset: cars
-weights: [dinov2-small, augreg]
 crop: 1
-compare: [dataset, weights]
+eval_every: 10
+save_every: 10
 seeds: [0, 1]
 runs:
-  - {variant: [whitened, covariance], baseline: true}
-  - {variant: cls, head_lr: 4e-3, label_smoothing: 0}
-  - {variant: subspace}
+  - {variant: cls}
+  - {variant: [covariance, subspace, whitened]}
+  - {variant: attentive, baseline: true}
