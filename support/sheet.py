@@ -28,7 +28,7 @@ def check(path: Path) -> None:
 def draw(
     path: Path, panels: list[tuple[Tensor, str]], evidence: Callable[[Tensor], Tensor]
 ) -> None:
-    """A panel is a model's input and its caption. The font has only Latin letters, so we also
+    """A panel is a model's input and its caption. The font has only ASCII, so we also
     print the captions, which shows progress too."""
     if not panels:
         return say(f"There is no photo to draw, so {path} is not written.")
