@@ -38,22 +38,9 @@ import evaluate
 import rsvd
 import svdvit
 import weights_convert
-from support import (
-    answers,
-    cache,
-    datasets,
-    flags,
-    hardware,
-    limits,
-    photo_files,
-    run_folder,
-    seen,
-    shapes,
-    survey,
-    weight_files,
-)
+from support import answers, cache, datasets, flags, hardware, limits, run_folder, seen
 from support.console import UserError, note, plain_errors, progress, say, some
-from support.files import atomic, hash_code, user_path
+from support.files import atomic, user_path
 from svdvit import POOLINGS, READOUTS, Config, SVDViT
 from weights_convert import SHAPE, Weights
 
@@ -302,13 +289,13 @@ def cached_tokens(s: Settings, model: SVDViT, photos: data.Photos, precision: st
     frozen = hardware.running(lambda images: blocks(model.embed(images)), device, precision)
 
     # The folder's name is a hash of all that the tokens depend on: code, settings and weights.
-    reading = data, photo_files, shapes, svdvit.as_seen, svdvit.center_crop, svdvit.preprocess
-    code = hash_code(*reading, SVDViT.embed, svdvit.Block, svdvit.Attention)
-    recipe = [s.image_size, s.crop, split.banner, precision, device.type, code]
+    code: list[Any] = [data, svdvit.as_seen, svdvit.center_crop, svdvit.preprocess]
+    code += [SVDViT.embed, svdvit.Block, svdvit.Attention]
+    recipe = [s.image_size, s.crop, split.banner, precision, device.type]
     weights = [model.cls_token, model.pos_embed, *model.patch_embed.parameters()]
     weights += blocks.parameters()
-    probe = frozen(svdvit.preprocess(shapes.draw_shape(0)[0], s.image_size, s.crop)[None])[0]
-    folder = cache.folder_for(s.cache_dir, recipe, weights, probe)
+    probe = frozen(svdvit.preprocess(cache.PROBE, s.image_size, s.crop)[None])[0]
+    folder = cache.folder_for(s.cache_dir, code, recipe, weights, probe)
     tokens = cache.Tokens(folder, probe, split.hashes, split.labels)
 
     missing = tokens.missing()
@@ -322,9 +309,7 @@ def cached_tokens(s: Settings, model: SVDViT, photos: data.Photos, precision: st
 
 def origin(weights: str) -> dict[str, str | None]:
     """Hashes of what makes a run, apart from its settings and photos."""
-    scripts = rsvd, svdvit, weights_convert, data, sys.modules[__name__]
-    code = hash_code(*scripts, photo_files, shapes, survey)
-    return {"code": code, "weights": weight_files.digest(weights)}
+    return run_folder.origin(weights, rsvd, svdvit, weights_convert, data, sys.modules[__name__])
 
 
 # ---- The schedule ----

@@ -82,9 +82,8 @@ def from_dataset(name: str, data_dir: str) -> list[_Scene]:
         files, boxes = cub_table(folder, "images"), cub_table(folder, "bounding_boxes")
         box_of = {folder / "images" / files[i]: box for i, box in boxes.items()}
     read: Any = bird if name == "cub" else draw_shape
-    return [
-        (partial(read, x), test.classes[i]) for x, i in zip(test.sources, test.labels, strict=True)
-    ]
+    classes = [test.classes[label] for label in test.labels]
+    return [(partial(read, x), label) for x, label in zip(test.sources, classes, strict=True)]
 
 
 # ---- How well maps (images, N) agree with a region: one number per image ----
@@ -201,11 +200,9 @@ def _measure(subject: models.Subject, photos: list[_Scene], args: argparse.Names
 
     def view(index: int) -> tuple[Image.Image, Tensor]:
         """A data set's images are cropped as in evaluation; a folder's are kept whole."""
-        photo, truth = photos[index][0]()
+        (photo, truth), size = photos[index][0](), model.config.image_size
         if args.dataset:
-            photo, truth = (
-                center_crop(x, model.config.image_size, model.crop) for x in (photo, truth)
-            )
+            photo, truth = (center_crop(each, size, model.crop) for each in (photo, truth))
         return photo, torch.from_numpy(np.asarray(truth) > 127)
 
     got = _observe(model, view, len(photos), precision, args)

@@ -99,10 +99,8 @@ class _Cell:
         return name not in (*ignored(self.settings["variant"]), *self.runs[0].get("automatic", ()))
 
     def differences(self, other: "_Cell") -> set[str]:
-        names = self.compare or [
-            n for n in self.settings | other.settings if self.uses(n) and other.uses(n)
-        ]
-        return {name for name in names if self.value(name) != other.value(name)}
+        shared = [n for n in self.settings | other.settings if self.uses(n) and other.uses(n)]
+        return {name for name in self.compare or shared if self.value(name) != other.value(name)}
 
     @property
     def accuracies(self) -> list[float]:

@@ -44,9 +44,7 @@ class Run:
     @property
     def identity(self) -> dict[str, Any]:
         found = report.identity(self.values)  # The weights' name stands for their shape.
-        return {
-            name: value for name, value in found.items() if name in self.given or name not in SHAPE
-        }
+        return {n: value for n, value in found.items() if n in self.given or n not in SHAPE}
 
     @property
     def name(self) -> str:
@@ -72,13 +70,10 @@ def expand(
     typed = flags.recipe(Settings, config) if config else {}
     runs: dict[str, Run] = {}
     for entry in ({**grid, **entry} for entry in entries):
-        recipe = (
-            flags.recipe(Settings, str(entry.pop("config"))) if "config" in entry else {}
-        ) | typed
-        marks: dict[str, Any] = {
-            "baseline": str(entry.pop("baseline", "")).lower() in ("true", "yes", "on")
-        }
-        marks |= {"compare": compare} if compare else {}
+        recipe = flags.recipe(Settings, str(entry.pop("config"))) if "config" in entry else {}
+        recipe |= typed
+        baseline = flags.typed_as(bool, entry.pop("baseline", "no"), f"{path}: baseline")
+        marks = {"paper": None, "baseline": baseline} | ({"compare": compare} if compare else {})
         listed = _listed(entry.pop("seeds", entry.pop("seed", recipe.get("seed", 0))))
         figures = _listed(entry.pop("paper", []))
         axes = [_listed(value) for value in entry.values()]
@@ -89,15 +84,13 @@ def expand(
             raise UserError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
         with_figures = itertools.zip_longest(cells, figures)
         for (cell, figure), seed in itertools.product(with_figures, seeds or listed):
-            own = flags.convert(
-                Settings, dict(zip(entry, cell, strict=True), seed=seed), f"{path}: "
-            )
+            texts = dict(zip(entry, cell, strict=True), seed=seed)
+            own = flags.convert(Settings, texts, f"{path}: ")
             given = recipe | own | overrides
-            run = Run(given, train.decide(given, weights)[0], {"paper": None, **marks})
+            run = Run(given, train.decide(given, weights)[0], dict(marks))
             # The paper's figure belongs to one data set, variant and layer.
-            if figure and all(
-                own.get(n, v) == v for n, v in run.identity.items() if n in report.ALWAYS
-            ):
+            known = run.identity.keys() & own.keys() & set(report.ALWAYS)
+            if figure and all(own[name] == run.values[name] for name in known):
                 run.marks["paper"] = flags.typed_as(float, figure, f"{path}: paper")
             if run.name not in runs or run.marks["paper"]:
                 runs[run.name] = run
@@ -143,13 +136,9 @@ def _refuse_older(runs: list[Run], root: Path) -> None:
     for run in runs:
         folder, s = root / run.name, run.values
         if (folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists():
-            then, now = (
-                read(folder / "origin.json"),
-                photos(s["dataset"], s["data_dir"], s["val_fraction"] > 0),
-            )
-            causes = [
-                f"the {name}" for name, new in origin(s["weights"]).items() if then.get(name) != new
-            ]
+            then = read(folder / "origin.json")
+            now = photos(s["dataset"], s["data_dir"], s["val_fraction"] > 0)
+            causes = [f"the {n}" for n, new in origin(s["weights"]).items() if then.get(n) != new]
             used = {name: s[name] for name in s.keys() - report.ignored(s["variant"])}
             causes += [train.changes(run_folder.settings_in(folder), used)]
             if changed := seen.differences(read(folder / "photos.json") or now, now):
@@ -220,9 +209,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--dry-run", action="store_true", help="only print the commands (default: off)")
     add("--report-only", action="store_true", help="report what has finished (default: off)")
     add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
-    add(
-        "--reuse-older", action="store_true", help="accept runs from before a change (default: off)"
-    )
+    add("--reuse-older", action="store_true", help="runs from before a change (default: refuse)")
     add("--config", help="a recipe, which the grid's own keys beat (default: the grid's)")
     args, rest = parser.parse_known_args(argv)
     runs = expand(args.grid, args.seeds, flags.given(Settings, rest, {}), args.config)

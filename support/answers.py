@@ -2,8 +2,9 @@
 
 import json
 import os
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ def check_csv(path: Path) -> None:
     in_a_run = path.resolve().with_name("metrics.jsonl").exists()
     if in_a_run and path.resolve().name.lower() == "predictions.csv":
         raise UserError(f"{path} is a run's own record. Give --csv another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)  # Better to fail now than after the work.
+    tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def describe(scores: dict[str, Any]) -> str:
@@ -99,26 +102,18 @@ def report_labels(
     answers: Iterable[tuple[str, Guesses]], top: int, csv: Path | None, as_json: bool
 ) -> int:
     """Print each photo's answer as it comes, and return how many there were."""
-    count = 0
-
-    def rows() -> Iterator[list[str]]:
-        nonlocal count
-        yield ["image", *columns(top)]
-        for name, guesses in answers:
-            text = f"{name}: " + ", ".join(f"{label} ({p:.1%})" for label, p in guesses) + "\n"
-            if as_json:
-                ranked = [{"label": label, "probability": p} for label, p in guesses]
-                answer = {"path": name, **ranked[0]} | ({"top": ranked} if top > 1 else {})
-                text = (", " if count else "") + json.dumps(answer)
-            if not show(text, end="") and not csv:
-                raise SystemExit  # Nobody is reading any more.
-            count += 1
-            yield [name, *cells(guesses)]
-
+    rows = [["image", *columns(top)]]
     show("[" if as_json else "", end="")
-    if csv:
-        write_csv(csv, rows())
-    else:
-        list(rows())
+    for name, guesses in answers:
+        text = f"{name}: " + ", ".join(f"{label} ({p:.1%})" for label, p in guesses) + "\n"
+        if as_json:
+            ranked = [{"label": label, "probability": p} for label, p in guesses]
+            answer = {"path": name, **ranked[0]} | ({"top": ranked} if top > 1 else {})
+            text = (", " if len(rows) > 1 else "") + json.dumps(answer)
+        if not show(text, end="") and not csv:
+            raise SystemExit  # Nobody is reading any more.
+        rows.append([name, *cells(guesses)])
     show("]\n" if as_json else "", end="")
-    return count
+    if csv:
+        write_csv(csv, rows)
+    return len(rows) - 1

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from support import photo_files, shapes
 from support.console import say
-from support.files import atomic, user_path
+from support.files import atomic, hash_code, user_path
 
+PROBE = shapes.draw_shape(0)[0]
 WAY_OUT = "Make room for the cache, or use --cache-dir or --no-cache."
 
 
@@ -53,12 +55,12 @@ def write(path: Path, tokens: Tensor) -> None:
         file.write(tokens.cpu().numpy().tobytes())
 
 
-def folder_for(root: str, recipe: list[Any], weights: list[Any], probe: Tensor) -> Path:
-    """The folder for this recipe and these weights whose probe is ours, up to rounding."""
-    digest, ours = hashlib.sha256(repr(recipe).encode()), probe.cpu().numpy().ravel()
+def folder_for(root: str, code: Any, recipe: Any, weights: Any, probe: Tensor) -> Path:
+    """The folder for this code, recipe and weights whose probe is ours, up to rounding."""
+    digest = hashlib.sha256(repr([hash_code(photo_files, shapes, *code), recipe]).encode())
     for tensor in weights:
         digest.update(tensor.detach().cpu().contiguous().numpy().data)
-    numbers = count(1)
+    numbers, ours = count(1), probe.cpu().numpy().ravel()
     while True:
         path = user_path(root) / f"{digest.hexdigest()[:24]}-{next(numbers)}" / "probe"
         if not path.exists():

@@ -12,9 +12,9 @@ import filelock
 import yaml
 from tqdm import tqdm
 
-from support import console, datasets, seen, weight_files
+from support import console, datasets, photo_files, seen, shapes, survey, weight_files
 from support.console import UserError
-from support.files import atomic, user_path
+from support.files import atomic, hash_code, user_path
 
 # These say where and how fast a run goes, not what it learns, so they may change on resuming.
 PORTABLE = {"data_dir", "cache", "cache_dir", "micro_batch", "device", "workers", "compile"}
@@ -32,6 +32,11 @@ def record(s: dict[str, Any]) -> dict[str, Any]:
         if saved[name] not in NOT_PATHS.get(name, ()):
             saved[name] = os.path.abspath(user_path(saved[name]))
     return saved
+
+
+def origin(weights: str, *scripts: Any) -> dict[str, str | None]:
+    code = hash_code(*scripts, photo_files, shapes, survey)
+    return {"code": code, "weights": weight_files.digest(weights)}
 
 
 def settings_in(folder: Path) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def parse_only(command, monkeypatch):
 
 
 PROGRAM = r"(?:train|evaluate|weights_convert)\.py|experiments\.\w+|docs\.\S+\w"
-COMMAND = rf'python (?:-m )?({PROGRAM})( [^`&"\n]*)'
+COMMAND = rf'python (?:-m )?({PROGRAM})( (?!--help)[^`&"\n]*)'
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ def test_the_papers_grids():
     assert (
         len({run.name for run in two} & {run.name for run in controls}) == 20
     )  # cls and spc run once.
-    assert len(expand("table1.yaml", ["0", "1", "2"])) == 45
+    three_seeds = {run.name: run.marks for run in expand("table1.yaml", ["0", "1", "2"])}
+    headline = {run.name: run.marks for run in expand("headline.yaml")}
+    assert (len(three_seeds), len(headline)) == (45, 6) and headline.items() <= three_seeds.items()
 
 
 def test_the_figures_are_the_papers(real_data):
@@ -166,7 +168,7 @@ def test_a_grid_stops_at_runs_from_before_a_change(
     if change == "the weights":
         shutil.copy(run(photos, "other", seed=1)["out"] + "/ckpt.pt", checkpoint)
     elif change == "the code":
-        monkeypatch.setattr(train, "hash_code", lambda *_: "edited")
+        monkeypatch.setattr("support.run_folder.hash_code", lambda *_: "edited")
     else:
         (folder / "config.yaml").write_text(
             (folder / "config.yaml").read_text().replace("\nepochs: 2", "\nepochs: 9")
