@@ -157,7 +157,8 @@ def hold_out(
         for group in unseen:
             if len(chosen) + len(group) <= count:
                 chosen += group
-        held.update(chosen or min(unseen, key=len, default=[]))
+        smallest: list[str] = min(unseen, key=len, default=[])
+        held.update(chosen or smallest)
     if not held:
         cause = "the earlier run learned the others" if learned else "each class must keep one"
         raise UserError(f"no photo is left to hold out, since {cause}. Add new photos.")
