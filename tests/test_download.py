@@ -44,8 +44,9 @@ def replying(reply, stall):
 )
 def test_a_bad_reply_gives_one_line_and_no_file(reply, stall, cause, monkeypatch):
     assert download.TIMEOUT <= 60
+    usual = socket.getdefaulttimeout()
     monkeypatch.setattr(download, "TIMEOUT", 0.3)
     message = f"^can't download .*{cause}.*save it as file.$"
     with replying(reply, stall) as url, pytest.raises(OSError, match=message):
         download.download(url, Path("file"), hashlib.sha256(b"whole").hexdigest())
-    assert not list(Path().iterdir()) and socket.getdefaulttimeout() is None
+    assert not list(Path().iterdir()) and socket.getdefaulttimeout() == usual
