@@ -187,7 +187,7 @@ def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[s
                     whole["optimizer"] = {part: states[part].state_dict() for part in states}
                 with atomic(out / "ckpt.pt", run_folder.RESUME) as file:
                     torch.save(whole, file)
-            run_folder.write_records(out, checkpoint)
+            run_folder.write_metrics(out, history)
             run_folder.report_epoch(history[-1], s.epochs, (time.monotonic() - began) / done)
 
         # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.

@@ -132,15 +132,20 @@ def refuse_to_overwrite(out: Path) -> None:
 
 def write_records(out: Path, checkpoint: dict[str, Any]) -> None:
     """The parts of a checkpoint that people and grids read, as text."""
-    texts = {
-        "config.yaml": yaml.safe_dump(checkpoint["settings"], sort_keys=False, allow_unicode=True),
-        "photos.json": json.dumps(checkpoint["hashes"], indent=0),
-        "origin.json": json.dumps(checkpoint["origin"]),
-        "metrics.jsonl": "".join(json.dumps(epoch) + "\n" for epoch in checkpoint["history"]),
-    }
-    for name, text in texts.items():
-        with atomic(out / name, RESUME) as file:
-            file.write(text.encode())
+    settings = yaml.safe_dump(checkpoint["settings"], sort_keys=False, allow_unicode=True)
+    write(out / "config.yaml", settings)
+    write(out / "photos.json", json.dumps(checkpoint["hashes"], indent=0))
+    write(out / "origin.json", json.dumps(checkpoint["origin"]))
+    write_metrics(out, checkpoint["history"])
+
+
+def write_metrics(out: Path, history: list[dict[str, Any]]) -> None:
+    write(out / "metrics.jsonl", "".join(json.dumps(epoch) + "\n" for epoch in history))
+
+
+def write(path: Path, text: str) -> None:
+    with atomic(path, RESUME) as file:
+        file.write(text.encode())
 
 
 def epoch_record(epoch: int, losses: list[float | None]) -> dict[str, Any]:
