@@ -12,6 +12,7 @@ import csv
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +46,15 @@ USES = {  # The options that each variant reads. One of your own may read any.
 }
 
 
-def ignored(variant: str) -> set[str]:
+@cache  # Every pair of settings asks, for each of their keys.
+def ignored(variant: str) -> frozenset[str]:
     options = " ".join(USES.values())
-    return set(options.split()) - set(USES.get(variant, options).split())
+    return frozenset(options.split()) - set(USES.get(variant, options).split())
 
 
 def identity(s: dict[str, Any]) -> dict[str, Any]:
     """What decides a run's result, apart from the seed: where it leaves the paper's recipe."""
-    skip = {"seed", "config", *run_folder.PORTABLE}
+    skip = {"seed", *run_folder.PORTABLE}
     if s["variant"] not in POOLINGS:
         skip |= {"layer", *ignored(s["variant"])}
     differing = [name for name in sorted(s) if s[name] != getattr(Settings, name, None)]
