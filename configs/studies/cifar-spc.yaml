@@ -1,11 +1,14 @@
-# All of CIFAR-100, with block 12 learning. Two epochs of it are more steps than five of Cars.
-# Run at commit a4f9a15, on two Intel Xeon cores, in float32.
+# CIFAR-100 at the paper's 224 pixels, with block 12 learning, scored on all 10,000 test photos.
+# To fit into two hours on two cores, it has one seed and a third of the training photos.
+# Run on two AMD EPYC cores, in float32.
 config: configs/laptop.yaml
-dataset: cifar100_png  # in the working folder, not in --data-dir
+dataset: cifar100_third  # in the working folder, not in --data-dir
 weights: augreg
 crop: 1
-image_size: 96
-epochs: 2
+epochs: 2  # four times as many steps as the recipe takes on CUB-50
 eval_every: 2
-seeds: [0, 1, 2]
-variant: [cls, mean, spc]
+calibrate: false  # It changes no answer, and would score every photo twice.
+runs:
+  - {variant: cls, paper: 86.88}
+  - {variant: mean, baseline: true}
+  - {variant: spc, paper: 87.09}
