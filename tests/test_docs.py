@@ -145,10 +145,14 @@ def test_every_setting_is_documented():
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
 
 
+def records(study):
+    return map(json.loads, read(f"docs/results/{study}.jsonl").splitlines())
+
+
 def answers(study, weights):
     """For each variant, whether each run got each photo right, in percent: (seeds, photos)."""
     found = {}
-    for record in map(json.loads, read(f"docs/results/{study}.jsonl").splitlines()):
+    for record in records(study):
         if record["settings"]["weights"] == weights:
             correct = [100.0 * int(digit) for digit in record["correct"]]
             found.setdefault(record["settings"]["variant"], []).append(correct)
@@ -165,7 +169,7 @@ def difference(ours, control):
 @pytest.mark.parametrize(
     ("study", "weights", "page"),
     [
-        ("cars", "dinov2-small", "README.md"),
+        ("cifar-spc", "augreg", "README.md"),
         ("cars", "dinov2-small", "docs/results.md"),
         ("cars-spc", "augreg", "docs/results.md"),
         ("cifar-spc", "augreg", "docs/results.md"),
@@ -179,9 +183,25 @@ def test_the_headline_tables_are_those_of_the_runs(study, weights, page):
     header, _, *rows = (
         [c.strip(" `") for c in line.split("|")[1:-1]] for line in table.splitlines()
     )
-    controls = [title.removeprefix("Minus `") for title in header[2:]]
+    controls = [title.removeprefix("Minus `") for title in header if title.startswith("Minus")]
     assert controls
     assert sorted(row[0] for row in rows) == sorted(runs)
-    for variant, top1, *differences in rows:
-        assert top1 == f"{runs[variant].mean():.1f}"
-        assert differences == [difference(runs[variant], runs[control]) for control in controls]
+    paper = {record["settings"]["variant"]: record["paper"] for record in records(study)}
+    for variant, top1, *others in rows:
+        expected = [difference(runs[variant], runs[control]) for control in controls]
+        decimals = 1
+        if header[-1] == "The paper":  # Ours then have as many digits as its figures.
+            expected.append(f"{paper[variant]:.2f}" if paper[variant] else "")
+            decimals = 2
+        assert top1 == f"{runs[variant].mean():.{decimals}f}"
+        assert others == expected
+
+
+def test_the_figures_in_the_readmes_text_are_those_of_the_runs():
+    text = " ".join(read("README.md").split())
+    cifar = {variant: x.mean() for variant, x in answers("cifar-spc", "augreg").items()}
+    cars = {variant: x.mean() for variant, x in answers("cars", "dinov2-small").items()}
+    assert f"{cifar['spc']:.2f}% against {cifar['cls']:.2f}%" in text
+    assert f"by {cars['whitened'] - cars['cls']:.1f} points" in text
+    assert f"{cars['cls']:.1f} from [CLS] alone" in text
+    assert f"{cars['attentive']:.1f} under learned weights and {cars['whitened']:.1f} with" in text
