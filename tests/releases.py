@@ -1,6 +1,6 @@
 """Writes tests/releaseN/. Only that release's code can run it:
 
-git worktree add /tmp/release 1745333       # release 1; 2 is dddd42c, and 3 is a4f9a15
+git worktree add /tmp/release 1745333       # release 1; 2 is dddd42c, 3 a4f9a15, and 4 79ba847
 cd /tmp/release && PYTHONPATH=. python CHECKOUT/tests/releases.py 1
 """
 
@@ -30,11 +30,14 @@ RUNS = {  # each release's finished runs
     },
     2: {"subspace": "--variant subspace --freeze 2 --subspace-rank 4 --subspace-power 0.5"},
     3: {"whitened": "--variant whitened --freeze 2 --stop-gradient --crop 0 --label-smoothing 0.3"},
+    4: {"whitened": "--variant whitened --freeze 2 --min-steps 20"},
 }
 HALF = {
     1: "",
     2: "--variant spc+ssva --freeze 1 --label-smoothing 0.3 --head-lr 2e-2",
     3: "--variant covariance --freeze 2 --label-smoothing 0.3 --logit-adjustment 1.5",
+    # Its warm-up is longer than the run, which that release took to mean a tenth of the run.
+    4: "--variant attentive --freeze 2 --min-steps 20 --warmup-epochs 5",
 }
 
 
