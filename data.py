@@ -3,7 +3,7 @@
 Every data set, however it is stored, is reduced to the same thing: a `Split`, which lists where
 each image is and what its class is called. From there one path leads to the model:
 
-    load -> Split -> set_aside (what to learn from) -> Photos (crop, flip, scale) -> Loader
+    load -> Split -> hold_out (some photos, to score on) -> Photos (crop, flip, scale) -> Loader
 
 Nothing on that path draws on a shared random state. The order of an epoch is a function of the
 seed and the epoch, and so is each image's crop. That is why a resumed run sees the same batches
@@ -13,10 +13,9 @@ Read from top to bottom. How each data set is laid out on disk is left to suppor
 """
 
 import random
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +26,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchvision.transforms import RandomResizedCrop
 
-from support import datasets, photo_files, survey
-from support.console import UserError, progress, say
-from support.files import hash_of
+from support import datasets, photo_files
+from support.console import progress
+from support.errors import UserError, plain_worker_errors
+from support.hashes import hash_of
 from support.shapes import draw_shape
 from svdvit import InputError, as_seen, preprocess
 
-_SMALL = 448  # A photo with sides of this many pixels is quick to decode, and we reduce none below.
+_SMALL = 448  # We decode no photo at fewer pixels a side than this, since little would be saved.
 
 
 @dataclass
@@ -78,9 +78,6 @@ class Split:
         part.hashes = [self.hashes[i] for i in kept]
         return part
 
-    def without(self, hashes: set[str]) -> "Split":
-        return self.subset([name for name, each in self.by_name().items() if each not in hashes])
-
 
 def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | None]:
     """The training and test split of a named data set or a folder. A folder may have no test."""
@@ -90,85 +87,27 @@ def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | No
 
 
 def _numbered(rows: list[Any], classes: list[str], banner: int) -> Split:
-    """Rows of (name, source, class name) -> a `Split`. If a test folder lacked one class and we
-    numbered by position, every later class would be off by one. So we go by name."""
-    number = {name: i for i, name in enumerate(classes)}
-    for name, _, label in rows:
-        if label not in number:
-            raise UserError(
-                f"{name} is of class {label!r}, which is not among the training classes. "
-                "Rename or remove its folder."
-            )
+    """Rows of (name, source, class name) -> a `Split`, with each class name turned into a number.
+    Both splits use one list of classes, so a class that the test folder lacks shifts no other."""
     names, sources, labels = ([row[column] for row in rows] for column in range(3))
-    return Split(sources, [number[label] for label in labels], classes, names, banner)
+    return Split(sources, datasets.class_numbers(names, labels, classes), classes, names, banner)
 
 
-def set_aside(
-    train: Split,
-    test: Split | None,
-    shares: dict[str, float],
-    seed: int,
-    learned: set[str],
-    small: dict[str, str],
-) -> dict[str, list[str]]:
-    """The names of the training split's photos that no step may see, under "left_out", "test" and
-    "val". `small` has the `thumbnails` of a user's folder, and is empty for an official split."""
-    parts = {"left_out": set[str]()}
-    if small:  # Drop the photos that have two labels, and the copies of test photos.
-        parts["left_out"] = survey.in_two_classes(train.names, train.labels, train.hashes)
-        if test and (copies := set(test.hashes) & set(train.hashes)):
-            say(f"Leaving out {len(copies):,} training photos that are copies of test photos")
-            parts["left_out"] |= copies
-    rest = train.without(parts["left_out"])
-    if small and (empty := set(train.labels) - set(rest.labels)):
-        raise UserError(
-            f"every photo of the class {train.classes[min(empty)]} is also in another class, or "
-            "in the test split. Move whichever is the copy out of the folder."
-        )
-    for part, share in shares.items():
-        parts[part] = hold_out(rest, share, seed, small, learned) if share else set()
-        rest = rest.without(parts[part])
-    named = train.by_name().items()
-    return {part: [name for name, each in named if each in parts[part]] for part in parts}
-
-
-def hold_out(
-    split: Split, share: float, seed: int, thumbnails: dict[str, str], learned: set[str]
-) -> set[str]:
-    """The hashes of the photos to score on, which no step may see.
+def hold_out(groups: list[list[str]], share: float, seed: int, learned: set[str]) -> set[str]:
+    """Choose a `share` of one class's photos to score on, and return their hashes.
 
     A network can memorize its training photos, which is called overfitting. So only photos that it
-    has never seen tell how good it is, and a mirrored or resized copy counts as seen. Such versions
-    form a group, which stays on one side. None is held out that an earlier run has `learned`.
-
-    The split is stratified: every class gives the same share, and at least one group, but always
-    keeps one. Each group's hash seeds a random number, and the lowest are held out. So adding
-    photos or classes changes nothing in the other classes.
+    has never seen tell how good it is. A mirrored or resized copy counts as seen, so each photo
+    comes in a group with its copies, and a group is held out whole or not at all.
     """
-    members = defaultdict(set)
-    for label, each in zip(split.labels, split.hashes, strict=True):
-        members[label].add(each)
-    held = set()
-    for hashes in members.values():
-        groups = survey.versions(sorted(hashes), thumbnails)
-        unseen = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
-        unseen.sort(key=lambda group: random.Random(f"{seed} {group[0]}").random())
-        count, chosen = min(round(share * len(hashes)), len(hashes) - 1), list[str]()
-        for group in unseen:
-            if len(chosen) + len(group) <= count:
-                chosen += group
-        smallest: list[str] = min(unseen, key=len, default=[])
-        held.update(chosen or smallest)
-    if not held:
-        cause = "the earlier run learned the others" if learned else "each class must keep one"
-        raise UserError(f"no photo is left to hold out, since {cause}. Add new photos.")
-    return held
-
-
-def thumbnails(splits: list[Split], memo: Path | None) -> dict[str, str]:
-    """Decode every photo, small, so that a broken one stops us now and not hours later."""
-    pictures = {each: partial(x.picture, i, 64) for x in splits for i, each in enumerate(x.hashes)}
-    return survey.thumbnails(pictures, memo)
+    total, held = sum(map(len, groups)), set[str]()
+    # A class must keep a group to learn from. An earlier run may have `learned` some already.
+    free = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
+    # A group's own hash seeds its place in the order, so adding photos doesn't reshuffle the rest.
+    for group in sorted(free, key=lambda group: random.Random(f"{seed} {group[0]}").random()):
+        if len(held) + len(group) <= min(round(share * total), total - 1):
+            held.update(group)
+    return held or {*min(free, key=len, default=[])}  # If no group fits, take the smallest.
 
 
 def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
@@ -185,12 +124,12 @@ def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
 
 
 def pixels_needed(size: int, crop: float) -> float:
-    """With twice the pixels that a test crop needs, the resize gives nearly what all would give."""
+    """Decoding at twice the size that the crop needs gives nearly what the full size would."""
     return max(_SMALL, 2 * size / (crop or 1))
 
 
 class Photos(Dataset):
-    """A split as (tensor, label) pairs. The key is (index, seed); a seed of None means testing."""
+    """A split as (tensor, label) pairs. The key is (index, seed), with no seed in testing."""
 
     def __init__(self, split: Split, size: int, crop: float, augment: bool = False) -> None:
         self.split, self.size, self.crop, self.augment = split, size, crop, augment
@@ -231,9 +170,9 @@ def _random_crop(image: Image.Image, size: int, seed: int) -> Tensor:
 
 
 class Order(Sampler):
-    """The keys of one epoch: shuffled and augmented as `seed` decides, or in order and plain.
+    """The order of one epoch, with a seed for each photo's crop. With no `seed`, it is the list's.
 
-    Photos are listed class by class. Unshuffled, each batch would pull toward one class.
+    Photos are listed class by class, so without shuffling each batch would pull toward one class.
     """
 
     def __init__(self, indices: Sequence[int]) -> None:
@@ -276,7 +215,7 @@ class Loader:
             num_workers=workers,
             pin_memory=pin,
             persistent_workers=workers > 0,
-            generator=torch.Generator(),  # Without its own, it would draw on the global one.
+            generator=torch.Generator(),  # This leaves the global random state alone.
         )
 
     def __len__(self) -> int:
@@ -285,8 +224,5 @@ class Loader:
     def epoch(self, seed: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """One pass, in the `Order` of this seed."""
         self._order.seed = seed
-        try:
+        with plain_worker_errors():
             yield from self._loader
-        except (UserError, OSError) as error:  # A worker's message comes wrapped in a traceback.
-            message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
-            raise type(error)(message) from None

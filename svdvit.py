@@ -16,13 +16,14 @@ each of n patterns, and these n [SPC] tokens replace [CLS]. Reducing many tokens
   2. The whole model.
   3. The paper's pooling, SPC, with its two additions: SSVA mixes patterns; ID-RSVD steers the SVD.
   4. Wide readouts, which the paper doesn't have: they describe all the last tokens to the head.
-  5. The model's input.
+  5. The variant `foreground`, which isn't in the paper either: an SVD picks the patches to keep.
+  6. The model's input.
 
 What follows those can be skipped. `python svdvit.py` prints the tokens' shape at each stage.
 
 In shapes, N counts the patches and T all tokens. C is their width. H counts the attention heads
-(no relation of the head), and D = C / H. Equation numbers are the paper's, and PAPER-SILENT marks
-a choice that it leaves open.
+(which have nothing to do with the classifier), and D = C / H. Equation numbers are the paper's,
+and PAPER-SILENT marks a choice that it leaves open.
 """
 
 import argparse
@@ -33,6 +34,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,7 +74,7 @@ class Attention(nn.Module):
         return qkv.permute(2, 0, 3, 1, 4)  # (3, batch, H, T, D)
 
     def forward(self, x: Tensor, keep: int | None = None) -> Tensor:
-        """With `keep`, only that many tokens in front ask a query. All still offer their keys."""
+        """With `keep`, only the first `keep` tokens are updated. They still attend to all."""
         queries, keys, values = self.split(x)
         if keep is not None:
             # Apple's kernel for a few queries misreads views (PyTorch issue 181133), so we copy.
@@ -136,9 +138,9 @@ class Config:
     norm_eps: float = 1e-12  # what LayerNorm adds to the variance before dividing by it
     num_classes: int = 1000  # outputs of the head; 0 leaves the head out
 
-    # -- The method, which parts 3 and 4 of svdvit.py explain --
+    # -- The method, which parts 3 to 5 of svdvit.py explain --
     variant: str = "spc"  # which tokens the head reads, and how they are made
-    layer: int = 11  # the pooling goes after this many blocks, if the variant has one
+    layer: int = 11  # the variant pools or drops tokens after this many blocks, if it does either
     rank: int = 8  # n, the number of singular vectors
     # PAPER-SILENT: 8 spare columns and 2 iterations. With none, the last vectors are inaccurate.
     sketch_size: int = 16  # k, the columns of the sketch
@@ -153,6 +155,8 @@ class Config:
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
     subspace_power: float = 0.0  # p: it weights each by its singular value to this power
     patch_weight: float = 1.0  # the length of a readout's patch features; [CLS] gets length 2
+    whitened_share: float = 1.0  # the share of the patches that whitened reads, the object's first
+    patch_share: float = 0.25  # the share of the patches that foreground and central keep
 
     def __post_init__(self) -> None:
         _check_config(self)
@@ -188,6 +192,7 @@ class SVDViT(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
         self.spc = POOLINGS[c.variant](c) if c.variant in POOLINGS else None  # part 3
+        self.selection = SELECTIONS[c.variant](c) if c.variant in SELECTIONS else None  # part 5
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.embed(images)  # [CLS] and the patches: (batch, 1 + N, C)
@@ -206,25 +211,30 @@ class SVDViT(nn.Module):
 
     def encode(self, x: Tensor, start: int = 0) -> Tensor:
         """The tokens after `start` blocks -> the one vector that the head reads."""
-        c = self.config
-        front = x.shape[1] - c.patches  # how many tokens stand before the patches: 1 for [CLS]
-        patches_needed = bool(self.readout or (self.spc and c.layer == c.depth))  # at the very end
+        depth = self.config.depth
+        # If nothing will read the last patch tokens, the last block need not update them.
+        reads_patches = self.readout or (self.spc and self.config.layer == depth)
+        for layer in range(start, depth):
+            x = self.pool_or_drop(x, layer)
+            if layer == depth - 1 and not reads_patches:
+                x = self.blocks[layer](x, keep=self.summary_count(x))  # (batch, 1 or n, C)
+                # The paper averages the [SPC] tokens. PAPER-SILENT: LayerNorm comes first.
+                return self.norm(x).mean(dim=1)
+            x = self.blocks[layer](x)
 
-        for layer in range(start, c.depth + 1):  # The extra turn is for a pooling after them all.
-            if self.spc and layer == c.layer:  # The pooling. Without it, this is a plain ViT.
-                x = self.spc(x)  # n [SPC] tokens and the patches: (batch, n + N, C)
-                front = x.shape[1] - c.patches
-            if layer == c.depth - 1 and not patches_needed:  # The last block's shortcut.
-                x = self.blocks[layer](x, keep=front)  # only what the head reads: (batch, front, C)
-            elif layer < c.depth:
-                x = self.blocks[layer](x)
+        x = self.norm(self.pool_or_drop(x, depth))  # A pooling may also follow the last block.
+        return self.readout(x) if self.readout else x[:, : self.summary_count(x)].mean(dim=1)
 
-        if self.readout:
-            return self.readout(self.norm(x))
-        # The paper averages its [SPC] tokens. PAPER-SILENT: LayerNorm comes first, as in timm.
-        return self.norm(x[:, :front]).mean(dim=1)
+    def pool_or_drop(self, x: Tensor, layer: int) -> Tensor:
+        """The variant's own step, at its `layer`. Without this, the model is a plain ViT."""
+        step = self.spc or self.selection
+        return step(x) if step and layer == self.config.layer else x
 
-    # That is the whole model: go on to part 3. These are other ways in, for training and looking.
+    def summary_count(self, x: Tensor) -> int:
+        """How many tokens stand before the patches: one for [CLS], or n for the [SPC] tokens."""
+        return 1 if self.selection else x.shape[1] - self.config.patches
+
+    # That is the whole model: go on to part 3. The methods below serve training and inspection.
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """A photo -> (3, size, size), prepared just as this model's test photos were."""
@@ -234,8 +244,15 @@ class SVDViT(nn.Module):
         """What the head reads: one vector for each image."""
         return self.encode(self.embed(images))
 
+    def tokens_after(self, images: Tensor, blocks: int) -> Tensor:
+        """The first part of `forward`, which stops after this many blocks."""
+        x = self.embed(images)
+        for layer in range(blocks):
+            x = self.blocks[layer](self.pool_or_drop(x, layer))
+        return x
+
     def finish(self, x: Tensor, start: int) -> Tensor:
-        """`forward`, from the tokens after `start` blocks, such as the cache holds."""
+        """The rest of `forward`, from the tokens after `start` blocks."""
         return self.head(self.encode(x, start))
 
     def inspect(self, images: Tensor, layer: int) -> "Inspection":
@@ -254,10 +271,8 @@ class SVDViT(nn.Module):
             u, s, _ = rsvd(x, rank, sketch=_fixed_noise(x.shape[1], 3 * rank), iterations=4)
             yield Inspection(x, u, s, attention)
             if layer < c.depth:
-                if self.spc is not None and layer == c.layer:
-                    x = self.spc(x)
-                block = self.blocks[layer]
-                attention = block.attn.map(block.norm1(x), x.shape[1] - c.patches).mean((1, 2))
+                x, block = self.pool_or_drop(x, layer), self.blocks[layer]
+                attention = block.attn.map(block.norm1(x), self.summary_count(x)).mean((1, 2))
                 x = block(x)
 
     def load_backbone(self, state: dict[str, Tensor]) -> None:
@@ -288,6 +303,10 @@ class SPC(nn.Module):
     ) -> None:
         super().__init__()
         config = config or Config(heads=1)  # One head fits any width.
+        if tokens:  # `Config` checks the rank against its own tokens, so let it have enough.
+            rank = options.get("rank", config.rank)
+            _require(rank <= tokens, f"rank {rank} is too high: these tokens allow {tokens}")
+            options |= {"image_size": tokens, "patch_size": 1}
         if options.get("rank", 0) > config.sketch_size:
             options.setdefault("sketch_size", options["rank"] + 8)
             options.setdefault("idrsvd_dim", max(config.idrsvd_dim, options["sketch_size"]))
@@ -315,7 +334,7 @@ class SPC(nn.Module):
         weights = self.singular_vectors(x).mT
         if self.ssva is not None:
             weights = self.ssva(x, weights)
-        if self.config.squared:  # Not in the paper: without SSVA, this has no sign.
+        if self.config.squared:  # Not in the paper: u and -u then give the same weights.
             weights = weights**2
         return weights
 
@@ -469,8 +488,11 @@ class Whitened(SecondOrder):
 
     def describe(self, x: Tensor) -> Tensor:
         x = x.detach() if self.config.stop_gradient and self.training else x
-        x = x.cpu() if x.device.type == "mps" else x  # Apple's GPU may lack the solver,
-        x = x.to(torch.promote_types(x.dtype, torch.float32))  # and there is none for 16 bits.
+        if self.config.whitened_share < 1:  # This leaves out the background, as part 5 explains.
+            kept = best_patches(foreground_score(x.detach()), self.config.whitened_share)
+            x = x.take_along_dim(kept[..., None], dim=1)
+        x = x.cpu() if x.device.type == "mps" else x  # Apple's GPU may lack this solver.
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # It takes no 16-bit numbers.
         gram = x @ x.mT  # (batch, N, N)
         lam = gram.diagonal(dim1=1, dim2=2).mean(dim=1).clamp_min(1e-12)[:, None, None]
         # Cholesky's method is the quick way to solve with a symmetric, positive definite matrix.
@@ -495,6 +517,66 @@ class Attentive(nn.Module):
         return beside_cls(cls, sums.flatten(1), self.config)
 
 
+# ---- 5. Past the paper: dropping the background. ----
+#
+# By the last layer, attention has mixed the background into every token, so no weighted sum of the
+# tokens can take it out again. But if the background's patches are removed earlier, the later
+# blocks never see them. Others have hidden the background from a ViT too: see docs/foreground.md.
+
+
+def center_prior(patches: int, device: torch.device | None = None) -> Tensor:
+    """A number for each patch, from 1 in the middle of the image to about 0 at its corners."""
+    axis = torch.linspace(-1, 1, round(patches**0.5), device=device)
+    return torch.exp(-2 * (axis[:, None] ** 2 + axis**2)).flatten()  # (N,)
+
+
+def foreground_score(patches: Tensor, rank: int = 8, rounds: int = 3) -> Tensor:
+    """Patch tokens (batch, N, C) -> how much each belongs to the object, from 0 to 1: (batch, N).
+
+    The object lies in the span of the leading singular vectors, but which vector holds it changes
+    from photo to photo. So we start from a guess, that the object is in the middle, and score each
+    patch by its similarity to the guessed ones. The best-scoring patches are the next guess. The
+    similarity is X Xᵀ at low rank, U Σ² Uᵀ, in which the vectors' signs cancel.
+    """
+    with torch.autocast(patches.device.type, enabled=False):
+        x = F.normalize(patches.float(), dim=-1)  # A long artifact now counts like any other token.
+        x = x - x.mean(dim=1, keepdim=True)  # What all patches share can't tell them apart.
+        u, s, _ = rsvd(x, min(rank, *x.shape[1:]), sketch=_fixed_noise(x.shape[1], rank + 12))
+        guess = center_prior(x.shape[1], x.device).expand(x.shape[0], -1)  # (batch, N)
+        for _ in range(1 + rounds):
+            score = ((guess[:, None] @ u) * s[:, None] ** 2 @ u.mT)[:, 0]  # U Σ² Uᵀ guess
+            score = score - score.amin(dim=1, keepdim=True)
+            score = score / score.amax(dim=1, keepdim=True).clamp_min(1e-12)
+            guess = (score > 2 / 3).float()  # The constants were chosen on ECSSD's first 250 masks.
+    return score
+
+
+def best_patches(score: Tensor, share: float) -> Tensor:
+    """Scores (batch, N) -> the numbers of the patches that score highest: (batch, share × N)."""
+    count = max(1, round(share * score.shape[1]))
+    return score.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+class Selection(nn.Module):
+    """Keep [CLS] and the best `patch_share` of the patches. Nothing here learns. `foreground`
+    ranks the patches by the SVD, and its control, `central`, by their nearness to the middle."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+
+    def kept(self, x: Tensor) -> Tensor:
+        c = self.config
+        if c.variant == "foreground":
+            return best_patches(foreground_score(x[:, 1:].detach()), c.patch_share)
+        return best_patches(center_prior(c.patches, x.device).expand(x.shape[0], -1), c.patch_share)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Each token got its position in `embed`, so their order no longer matters.
+        patches = x[:, 1:].take_along_dim(self.kept(x)[..., None], dim=1)
+        return torch.cat([x[:, :1], patches], dim=1)  # (batch, 1 + patch_share × N, C)
+
+
 # To add a variant, write an `nn.Module` that takes a `Config`, and name it in one of these.
 # A pooling goes after `layer` blocks, and turns [CLS] and the patches into any number of tokens
 # followed by the patches. A readout turns the last tokens into `width` numbers for the head.
@@ -511,11 +593,12 @@ READOUTS: dict[str, Callable[[Config], Any]] = {
     "whitened": Whitened,
     "attentive": Attentive,
 }
+SELECTIONS: dict[str, Callable[[Config], Any]] = {"foreground": Selection, "central": Selection}
 # `cls` is the plain ViT and `cls8` has eight class tokens: the paper's baselines.
-VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS)
+VARIANTS = ("cls", "cls8", *POOLINGS, *READOUTS, *SELECTIONS)
 
 
-# ---- 5. The model's input. ----
+# ---- 6. The model's input. ----
 
 
 def preprocess(image: Image.Image, size: int = 224, crop: float = 0.875) -> Tensor:
@@ -524,6 +607,11 @@ def preprocess(image: Image.Image, size: int = 224, crop: float = 0.875) -> Tens
 
     PAPER-SILENT: the common recipe, the central 224 pixels of a photo resized to 256.
     """
+    _require(
+        isinstance(image, Image.Image),
+        "preprocess takes a Pillow image. Make one with PIL.Image.open(path), "
+        "PIL.Image.fromarray(array) or torchvision.transforms.functional.to_pil_image(tensor)",
+    )
     return to_tensor(center_crop(as_seen(image), size, crop))
 
 
@@ -582,7 +670,9 @@ def as_seen(image: Image.Image) -> Image.Image:
     with suppress(Exception):  # Pillow raises on an odd tag, but only after it has turned them.
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):  # White is 65,535, unless a sensor used less of that.
+    if image.mode.startswith(("I", "F")):  # These modes have more than 8 bits a pixel.
+        # We take 65,535 for white. If the sensor used only a small part of that range, few shades
+        # of grey would be left, and so we refuse the image.
         deep = np.asarray(image)
         grey = (deep / 257).round()
         flattened = len(np.unique(grey)) < min(66, len(np.unique(deep)))
@@ -596,11 +686,11 @@ def as_seen(image: Image.Image) -> Image.Image:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
-    if profile:  # It says which colours the numbers stand for. A viewer ignores a broken one.
+    if profile:  # An ICC profile says which colours the numbers mean. We ignore a broken one.
         with suppress(ImageCms.PyCMSError):
             theirs, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, theirs, srgb, outputMode="RGB") or image
-    image.info = {}  # The tags go, so that nobody applies them twice.
+    image.info = {}  # Without the EXIF tag and the profile, a second call changes nothing.
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -613,12 +703,12 @@ class Inspection(NamedTuple):
     attention: Tensor | None  # (batch, T), where [CLS] or [SPC] looked in that block, if any
 
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 
-def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
-    """Return the model that train.py saved, ready to evaluate on the CPU, and all else in the file:
-    its classes, settings and history (docs/checkpoints.md). `path` may be the run's folder."""
+def load_checkpoint(path: str | Path) -> tuple[SVDViT, Any]:
+    """Return the model that train.py saved, ready to evaluate on the CPU, and the checkpoint
+    itself, a dictionary (docs/checkpoints.md). `path` may be the run's folder."""
     path = Path(os.path.expanduser(path))
     path = path / "ckpt.pt" if path.is_dir() else path
     with open(path, "rb") as file:
@@ -626,34 +716,35 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, dict[str, Any]]:
             # A checkpoint is a zip file, whose checksums torch.load doesn't look at.
             _require(zipfile.ZipFile(file).testzip() is None, "a checksum is wrong")
             file.seek(0)
-            saved = torch.load(file, map_location="cpu", weights_only=True)  # never runs code
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)  # never runs code
         except Exception as error:  # What a broken file raises depends on where it broke.
             raise InputError(f"{path} is damaged, or is not an SVD-ViT checkpoint.") from error
-    return restore(saved, path)
+    return restore(checkpoint, path)
 
 
-def restore(saved: Any, path: Path) -> tuple[SVDViT, dict[str, Any]]:
+def restore(checkpoint: Any, path: Path) -> tuple[SVDViT, Any]:
     """`load_checkpoint`, for what has been read from `path` already."""
     _require(
-        isinstance(saved, dict) and saved.get("format") == "svdvit",
+        isinstance(checkpoint, dict) and checkpoint.get("format") == "svdvit",
         f"{path} is not an SVD-ViT checkpoint. Pretrained weights go to train.py --weights",
     )
     _require(
-        saved.get("version") in range(1, CHECKPOINT_VERSION + 1),
-        f"{path} has format version {saved.get('version')}, and this code reads up to "
+        checkpoint.get("version") in range(1, CHECKPOINT_VERSION + 1),
+        f"{path} has format version {checkpoint.get('version')}, and this code reads up to "
         f"{CHECKPOINT_VERSION}. Update to a newer SVD-ViT",
     )
-    saved = {"hashes": {}, "learned": [], "origin": {}, "temperature": 1.0, **saved}
+    checkpoint = {"hashes": {}, "learned": [], "origin": {}, "temperature": 1.0, **checkpoint}
     try:
         with torch.device("meta"):  # Shapes only: the numbers come from the file.
-            model = SVDViT(Config(**saved["config"]))
+            model = SVDViT(Config(**checkpoint["config"]))
+        # Versions 1 and 2 hold a sketch even for a variant that has no SVD.
         for unused in {"spc.sketch", "readout.sketch"} - model.state_dict().keys():
-            saved["model"].pop(unused, None)  # Versions 1 and 2 hold one where there is no SVD.
-        model.load_state_dict(saved["model"], assign=True)
-        model.crop = saved["settings"]["crop"]
+            checkpoint["model"].pop(unused, None)
+        model.load_state_dict(checkpoint["model"], assign=True)
+        model.crop = checkpoint["settings"]["crop"]
     except (KeyError, TypeError, RuntimeError) as error:
         raise InputError(f"{path} is damaged: its weights don't match its settings.") from error
-    return model.eval(), saved
+    return model.eval(), checkpoint
 
 
 def _require(condition: Any, problem: str) -> None:
@@ -667,7 +758,7 @@ def _check_config(c: Config) -> None:
         _require(getattr(c, name) > 0, f"{name} must be above 0, not {getattr(c, name)}")
     for name in ("layer", "num_classes", "iterations", "subspace_power", "patch_weight"):
         _require(getattr(c, name) >= 0, f"{name} can't be negative")
-    variants = ("cls", "cls8", *POOLINGS, *READOUTS)  # A program may have added its own.
+    variants = ("cls", "cls8", *POOLINGS, *READOUTS, *SELECTIONS)  # Programs may add to these.
     _require(c.variant in variants, f"variant {c.variant!r} is not one of {variants}")
     _require(c.signs in SIGN_RULES, f"signs {c.signs!r} is not one of {SIGN_RULES}")
     _require(
@@ -677,6 +768,9 @@ def _check_config(c: Config) -> None:
     _require(c.dim % c.heads == 0, f"dim {c.dim} can't be split in {c.heads} heads")
     if c.variant in POOLINGS or c.layer != Config.layer:
         _require(c.layer <= c.depth, f"layer {c.layer} is past the last block, {c.depth}")
+    for name in ("patch_share", "whitened_share"):
+        _require(0 < getattr(c, name) <= 1, f"{name} must be above 0, and at most 1")
+    _require(c.layer < c.depth or c.variant not in SELECTIONS, f"layer must be below {c.depth}")
     if c.variant.startswith("spc"):
         most = min(1 + c.patches, c.dim)
         _require(c.rank <= most, f"rank {c.rank} is too high: these tokens allow {most}")
@@ -692,15 +786,12 @@ def _lesson() -> None:
     parser.add_argument("--layer", default=11, type=int, choices=range(13), help="default: 11")
     model = SVDViT(Config(**vars(parser.parse_args()))).eval()
 
-    stages = {"patch_embed", "spc.idrsvd", "spc.ssva", "spc.norm", "spc", "norm", "readout", "head"}
-    names = {module: name for name, module in model.named_modules()}
+    def show(name: str, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        print(f"{name:12} {tuple(inputs[0].shape)!s:17} -> {tuple(output.shape)}")
 
-    def show(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        print(f"{names[module]:12} {tuple(inputs[0].shape)!s:17} -> {tuple(output.shape)}")
-
-    for module, name in names.items():
-        if name in stages or isinstance(module, Block):
-            module.register_forward_hook(show)
+    for name, module in model.named_modules():
+        if name and (name.removeprefix("spc.").count(".") == 0 or isinstance(module, Block)):
+            module.register_forward_hook(partial(show, name))
     with torch.no_grad():
         model(torch.randn(1, 3, 224, 224))
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters")

@@ -16,46 +16,46 @@ that (the gradient), and move every weight a little the better way. An epoch sho
 
 The SVD needs no loss of its own, since gradients flow through it as through any other layer.
 
-Read the recipe, `Settings`, and then `train`: it is the whole program, in five stages. Below it
-come its parts: the photos and the model, the schedule, the step, and how the defaults are chosen.
+Read the recipe, `Settings`. Then `begin` and `train` are the whole program, in five stages. Below
+them come their parts: the epoch, the step, the schedule, the loss and the optimizer.
 """
 
 import math
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import data
 import evaluate
-import rsvd
-import svdvit
 import weights_convert
-from support import answers, cache, datasets, flags, hardware, limits, run_folder, seen
-from support.console import UserError, note, plain_errors, progress, say, some
-from support.files import atomic, user_path
-from svdvit import POOLINGS, READOUTS, Config, SVDViT
-from weights_convert import SHAPE, Weights
+from data import Loader, Photos, Split
+from support import flags, hardware, history, limits
+from support.checkpoint_type import Checkpoint
+from support.console import progress, say
+from support.errors import plain_errors
+from support.hardware import Forward, Machine
+from support.scores import Scores
+from svdvit import READOUTS, Config, InputError, SVDViT
+from workflow import cross_validation, defaults, resuming, run_folder, splits, token_cache
+from workflow.defaults import Plan
+from workflow.earlier_run import carry_over
+from workflow.run_folder import Run
 
-CHOICES: dict[str, tuple[str, ...]] = {
-    "signs": rsvd.SIGN_RULES,
-    "optimizer": ("adam", "sgd"),
-    "precision": ("auto", *hardware.PRECISIONS),
-}
+Loss = Callable[[Tensor, Tensor], Tensor]  # inputs and their labels -> one number
 
 
 @dataclass(kw_only=True)
 class Settings(Config):
     """The paper's recipe (§4.1). Each field, here and in `Config`, is a flag (`--batch-size 32`)
-    and a YAML key (`batch_size: 32`), and its comment is its `--help`. `decide`, near the end of
-    the file, changes a few for a user's own photos and for variants that the paper lacks."""
+    and a YAML key (`batch_size: 32`), and its comment is its `--help`. workflow/defaults.py
+    changes a few for a user's own photos, for frozen blocks and for variants that the paper lacks.
+    """
 
     # -- The photos --
     dataset: str = "cub"  # cub, aircraft, cars, food101, cifar100, shapes, or a folder of your own
@@ -70,14 +70,15 @@ class Settings(Config):
     # -- The starting point --
     weights: str = "in21k"  # in21k, augreg, dinov2-small, none, a file of weights or an earlier run
     freeze: int = 0  # leave the embedding and this many blocks untrained; 0 trains everything
+    freeze_norm: bool = False  # with every block frozen, leave the last LayerNorm untrained too
     cache: bool = True  # with freeze and no augmentation, keep the frozen blocks' output on disk
     cache_dir: str = "cache"  # where that output is kept
 
     # -- Training --
     epochs: int = 50  # passes over the training set
-    warmup_epochs: float = 5.0  # epochs in which the learning rate rises to its peak
+    warmup_epochs: float = 5.0  # epochs in which the learning rate rises; at most half of them all
     min_steps: int = 0  # each epoch repeats its photos until the run has about this many steps
-    enough_photos: int = 0  # with fewer a class, a readout's patch_weight shrinks in proportion
+    enough_photos: int = 0  # with fewer photos per class, a readout relies more on [CLS]
     batch_size: int = 128  # images per optimizer step
     optimizer: str = "adam"  # the update rule
     lr: float = 1e-4  # peak learning rate
@@ -85,9 +86,9 @@ class Settings(Config):
     momentum: float = 0.9  # SGD's momentum, or Adam's first beta
     weight_decay: float = 0.0  # decoupled for Adam, as in AdamW
     label_smoothing: float = 0.0  # share of each label that is spread over all classes
-    logit_adjustment: float = 0.0  # tau: how far the loss makes up for classes of uneven size
+    logit_adjustment: float = 0.0  # how far the loss makes up for classes of uneven size (tau)
     calibrate: bool = False  # at the end, scale the logits so that probabilities can be trusted
-    seed: int = 0  # decides initial weights, order, augmentation and sketches
+    seed: int = 0  # decides the initial weights, the order, the crops and the SVD's sketches
 
     # -- The machine --
     device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
@@ -104,254 +105,107 @@ class Settings(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        limits.check(vars(self) | {"patches": self.patches}, CHOICES)
+        limits.check(vars(self) | {"patches": self.patches})
+        self.freeze = defaults.frozen_blocks(self.variant, self.layer, self.freeze, self.depth)
 
 
-def train(s: Settings, start: Weights | SVDViT, saved: dict[str, Any]) -> dict[str, Any]:
-    """Carry out a run, and return its final scores with its folder under "out". A new run starts
-    from weights. A resumed one brings its own model, and the rest of its checkpoint as `saved`."""
-    device = hardware.pick_device(s.device)
-    precision = hardware.native_precision(device) if s.precision == "auto" else s.precision
-    say(f"{s.variant} on {device} in {precision}")
-    if device.type == "cpu" and s.weights != "none" and not s.freeze:
-        note("on a CPU, training every block can take days. The recipes in configs/ take minutes.")
+class Learner(NamedTuple):
+    """What a step needs."""
 
+    loss_of: Loss
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler  # See `step`.
+
+
+@contextmanager
+def begin(plan: Plan, machine: Machine) -> Iterator[Run]:
+    """A new run. A resumed one skips this, and gets its photos and model from its checkpoint."""
     # 1. List the photos: those to learn from, and those to score on.
-    learn, scored, facts = list_photos(s, start.run if isinstance(start, Weights) else {}, saved)
+    photos = splits.divide(plan.values, plan.weights.checkpoint)
 
-    # 2. Build the model. A checkpoint is its weights, and all that is needed to use or resume it.
-    model = (new_model(s, start, learn) if isinstance(start, Weights) else start).to(device)
-    history = saved.get("history", [])  # the loss and scores of each epoch so far
-    checkpoint: dict[str, Any] = {
-        "format": "svdvit",
-        "version": svdvit.CHECKPOINT_VERSION,
-        "config": asdict(model.config),
-        "classes": learn.classes,
-        "precision": precision,
-        "settings": run_folder.record(vars(s)),
-        "origin": saved["origin"] if saved else origin(s.weights),
-        "temperature": saved.get("temperature", 1.0),
-        "history": history,
-        **facts,
-    }
-    name = f"{s.variant}-{s.layer}" if model.spc else s.variant
-    out = user_path(s.out) if s.out else run_folder.new_folder(s.dataset, name)
+    # 2. Build the model. `--variant auto` tries a readout, and falls back on `cls` unless it wins.
+    model = new_model(plan, photos.learn)
+    with run_folder.started(plan) as folder:  # It stays locked until the run has ended.
+        if plan.fallback and not cross_validation.wins(plan.values, model, photos.learn, machine):
+            plan = plan.fallback
+            model = new_model(plan, photos.learn)
+        yield run_folder.new_run(folder, plan, model, photos, sys.modules[__name__])
 
-    with run_folder.claimed(out, resuming=bool(saved)):
-        run_folder.write_records(out, checkpoint)
 
-        # 3. Make the batches, the loss and the optimizer, which also freezes blocks.
-        network, train_loader, scored_loader = make_batches(s, model, learn, scored, precision)
-        # Mixed precision: matrix products, nearly all of the work, run several times faster in 16
-        # bits. The weights stay in 32, since a step is often too small to change a 16-bit number.
-        forward = hardware.running(network, device, precision)
-        # Compile around that, not inside it, or the SVD's backward pass would get 16 bits too.
-        loss_of = make_loss(torch.compile(forward) if s.compile else forward, s, learn)
-        optimizer = make_optimizer(model, s)
-        scaler = torch.amp.GradScaler(device.type, enabled=precision == "float16")  # See `step`.
-        states: dict[str, Any] = {"optimizer": optimizer, "scaler": scaler}
-        for part, state in saved.get("optimizer", {}).items():
-            if state:  # The scaler has none, unless the run was in float16.
-                states[part].load_state_dict(state)
+def train(run: Run, machine: Machine) -> Scores:
+    """Train for the epochs that are left, and return the final scores."""
+    model, checkpoint = run.model.to(machine.device), run.checkpoint
+    s, epochs = Settings(**checkpoint["settings"]), checkpoint["history"]
+    checkpoint["precision"] = machine.precision
+    run_folder.write_records(run)
 
-        # 4. Loop: a step for every batch, and then a score on photos that no step has seen.
-        steps, losses, logits, began = len(train_loader), [], None, time.monotonic()
-        for done, epoch in enumerate(range(len(history), s.epochs), start=1):
-            # All randomness in an epoch (order, crops and sketches) comes from this one seed. So
-            # the weights and the optimizer are a run's whole state, and are enough to resume it.
-            seed = s.seed * 1_000_003 + epoch
-            torch.manual_seed(seed)
-            model.train()
-            batches = progress(train_loader.epoch(seed), f"epoch {epoch + 1}", steps)
-            for number, (inputs, labels) in enumerate(batches, start=epoch * steps):
-                for group in optimizer.param_groups:
-                    group["lr"] = group["peak"] * schedule(s, number, steps)
-                losses.append(step(loss_of, optimizer, scaler, inputs, labels, s.micro_batch))
-                limits.check_skips(losses, s.epochs * steps)
-            history.append(run_folder.epoch_record(epoch + 1, losses[-steps:]))
+    # 3. Make the batches, the loss and the optimizer.
+    forward, train_loader, scored_loader = make_batches(s, run, machine)
+    # We compile around the autocast. Inside it, the SVD's backward pass would get 16 bits too.
+    loss_of = make_loss(torch.compile(forward) if s.compile else forward, s, run.learn, machine)
+    scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "float16")
+    learner = Learner(loss_of, make_optimizer(model, s), scaler)
+    for part, state in checkpoint.pop("optimizer", {}).items():  # A resumed run has these.
+        if state:
+            getattr(learner, part).load_state_dict(state)
 
-            model.eval()
-            last = epoch + 1 == s.epochs
-            if last and s.calibrate:
-                logits = evaluate.predict(forward, scored_loader)
-                checkpoint["temperature"] = evaluate.calibrate(model.head, logits, scored.labels)
-            if last or (epoch + 1) % s.eval_every == 0:
-                logits = evaluate.predict(forward, scored_loader)
-                history[-1]["split"] = "val" if s.val_fraction else "test"
-                history[-1] |= evaluate.score(logits, scored.labels)
+    # 4. Loop: a step for every batch, and then a score on photos that no step has seen.
+    losses, logits, began = list[float | None](), None, time.monotonic()
+    split = "val" if s.val_fraction else "test"
+    for done, epoch in enumerate(range(len(epochs) + 1, s.epochs + 1), start=1):
+        model.train()
+        train_epoch(s, epoch, train_loader, learner, losses)
+        epochs.append(history.summarize(epoch, losses[-len(train_loader) :]))
 
-            # 5. Write the checkpoint. A finished run has no more use for the optimizer's state.
-            if last or (epoch + 1) % s.save_every == 0:
-                whole = checkpoint | {"model": model.state_dict()}
-                if not last:
-                    whole["optimizer"] = {part: states[part].state_dict() for part in states}
-                with atomic(out / "ckpt.pt", run_folder.RESUME) as file:
-                    torch.save(whole, file)
-            run_folder.write_metrics(out, history)
-            run_folder.report_epoch(history[-1], s.epochs, (time.monotonic() - began) / done)
-
-        # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.
-        if logits is None:  # The run had trained to its end before.
+        model.eval()
+        if epoch == s.epochs and s.calibrate:
+            answers = evaluate.predict(forward, scored_loader), run.scored.labels
+            checkpoint["temperature"] = evaluate.calibrate(model.head, *answers, s.label_smoothing)
+        if epoch == s.epochs or epoch % s.eval_every == 0:
             logits = evaluate.predict(forward, scored_loader)
-        truth = scored.labels, scored.classes
-        answers.write_predictions(out / "predictions.csv", logits, scored.names, *truth, top=1)
-        say(answers.mistakes(logits, *truth))
-    return {"split": history[-1]["split"], **evaluate.score(logits, scored.labels), "out": str(out)}
+            epochs[-1] |= evaluate.score(logits, run.scored, split)
+
+        # 5. Write the checkpoint.
+        if epoch == s.epochs or epoch % s.save_every == 0:
+            save(run, learner, finished=epoch == s.epochs)
+        run_folder.write_metrics(run)
+        history.report(epochs[-1], s.epochs, (time.monotonic() - began) / done)
+
+    # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.
+    logits = evaluate.predict(forward, scored_loader) if logits is None else logits
+    run_folder.write_predictions(run, logits)
+    return evaluate.score(logits, run.scored, split) | {"out": str(run.folder)}
 
 
-# ---- The photos, the model and the batches ----
+def train_epoch(
+    s: Settings, epoch: int, loader: Loader, learner: Learner, losses: list[float | None]
+) -> None:
+    """Take a step for every batch, and add its loss to `losses`. Epochs count from 1."""
+    # All randomness in an epoch (order, crops and sketches) comes from this one seed. So the
+    # weights and the optimizer are a run's whole state, and are enough to resume it.
+    seed, steps = s.seed * 1_000_003 + epoch - 1, len(loader)
+    torch.manual_seed(seed)
+    batches = progress(loader.epoch(seed), f"epoch {epoch}", steps)
+    for number, (inputs, labels) in enumerate(batches, start=(epoch - 1) * steps):
+        for group in learner.optimizer.param_groups:
+            group["lr"] = group["peak"] * schedule(s, number, steps)
+        losses.append(step(learner, inputs, labels, s.micro_batch))
+        history.check_skips(losses, s.epochs * steps)
 
 
-def list_photos(
-    s: Settings, earlier: dict[str, Any], saved: dict[str, Any]
-) -> tuple[data.Split, data.Split, dict[str, Any]]:
-    """The photos to learn from, those to score, and what a checkpoint records of them.
-
-    A data set may come with a test split. If it doesn't, we hold one out ourselves. Settings that
-    are chosen by their test score overfit the test photos. So for tuning, `val_fraction` holds out
-    validation photos too, and the run never looks at the test ones. `earlier` is the checkpoint
-    that a new run starts from, and `saved` the one that a resumed run goes on with, if any.
-    """
-    whole, test = data.load(s.dataset, s.data_dir)
-    if len(whole.classes) < 2 or s.num_classes not in (0, len(whole.classes)):
-        raise UserError(datasets.wrong_classes(s.dataset, whole.classes, s.num_classes))
-    shares = {"test": 0 if test else s.test_fraction, "val": s.val_fraction}
-    tested = None if s.val_fraction else test
-    learned = seen.learned(earlier, s.dataset, whole.by_name()) if earlier else set()
-    if saved:  # A resumed run keeps the split that it had.
-        held_out, learned = saved["held_out"], set(saved["learned"])
-    else:
-        memo = user_path(s.cache_dir) / "thumbnails.txt" if s.cache else None
-        used = [whole, tested] if tested else [whole]
-        small = {} if s.dataset in datasets.NAMES else data.thumbnails(used, memo)
-        held_out = data.set_aside(whole, test, shares, s.split_seed, learned, small)
-    learn = whole.subset(set(whole.names).difference(*held_out.values()))
-    scored = tested or whole.subset(held_out["val" if s.val_fraction else "test"])
-
-    facts: dict[str, Any] = {
-        "held_out": held_out,
-        "hashes": whole.by_name() | scored.by_name(),
-        "learned": sorted(learned.union(learn.hashes)),
-        "fingerprint": seen.fingerprint(*[(x.names, x.labels, x.classes) for x in (whole, scored)]),
-    }
-    if saved:
-        run_folder.refuse_other_photos(saved, facts)
-    why = datasets.test_split(s.dataset, tested.names) if tested else "held out of each class"
-    say(f"{s.dataset}: {len(whole.classes):,} classes ({some(whole.classes)})")
-    say(f"Training on {len(learn):,} images, and scoring {len(scored):,}: {why}")
-    seen.note_leaks(scored.by_name(), facts["learned"])
-    return learn, scored, facts
-
-
-def new_model(s: Settings, weights: Weights, learn: data.Split) -> SVDViT:
-    """A pretrained ViT, with the variant's own parts and a new head for these classes."""
-    config = model_config(s, len(learn.classes))
-    if s.enough_photos:  # Few photos can't tell which of many features matter, so lean on [CLS].
-        config.patch_weight *= min(1, len(learn) / config.num_classes / s.enough_photos)
-    width = READOUTS[s.variant](config).width if s.variant in READOUTS else s.dim
-    limits.check_size(vars(config), head=width * config.num_classes)
-    torch.manual_seed(s.seed)
-    return weights_convert.build(config, weights, learn.classes)
-
-
-def model_config(s: Settings, num_classes: int) -> Config:
-    config = Config(**{field.name: getattr(s, field.name) for field in fields(Config)})
-    return replace(config, num_classes=num_classes)
-
-
-def make_batches(
-    s: Settings, model: SVDViT, learn: data.Split, scored: data.Split, precision: str
-) -> tuple[hardware.Forward, data.Loader, data.Loader]:
-    """The part of the model that a batch goes through, batches to learn from, and ones to score."""
-    network: hardware.Forward = model
-    sets: list[Any] = [data.Photos(x, s.image_size, s.crop, s.augment) for x in (learn, scored)]
-    # Frozen blocks, whose weights don't learn, always turn the same crop into the same tokens. So
-    # we can cache those, and start from them.
-    if s.cache and s.freeze and not s.augment:
-        network = partial(model.finish, start=s.freeze)
-        sets = [cached_tokens(s, model, photos, precision) for photos in sets]
-
-    repeats = max(1, round(s.min_steps * s.batch_size / s.epochs / len(learn)))
-    if repeats > 1:
-        say(f"Each epoch shows the photos {repeats} times, for about {s.min_steps:,} steps in all")
-    device = model.pos_embed.device
-    workers, pin = hardware.pick_workers(s.workers, device), device.type == "cuda"
-    train_loader = data.Loader(sets[0], repeats * [*range(len(learn))], s.batch_size, workers, pin)
-    scored_loader = data.Loader(sets[1], range(len(scored)), s.micro_batch, workers, pin)
-    return network, train_loader, scored_loader
-
-
-@torch.no_grad()
-def cached_tokens(s: Settings, model: SVDViT, photos: data.Photos, precision: str) -> cache.Tokens:
-    """A dataset like `photos` that holds their tokens after the frozen blocks."""
-    device, split = model.pos_embed.device, photos.split
-    blocks = torch.nn.Sequential(*model.blocks[: s.freeze]).eval()
-    frozen = hardware.running(lambda images: blocks(model.embed(images)), device, precision)
-
-    # The folder's name is a hash of all that the tokens depend on: code, settings and weights.
-    code: list[Any] = [data, svdvit.as_seen, svdvit.center_crop, svdvit.preprocess]
-    code += [SVDViT.embed, svdvit.Block, svdvit.Attention]
-    recipe = [s.image_size, s.crop, split.banner, precision, device.type]
-    weights = [model.cls_token, model.pos_embed, *model.patch_embed.parameters()]
-    weights += blocks.parameters()
-    probe = frozen(svdvit.preprocess(cache.PROBE, s.image_size, s.crop)[None])[0]
-    folder = cache.folder_for(s.cache_dir, code, recipe, weights, probe)
-    tokens = cache.Tokens(folder, probe, split.hashes, split.labels)
-
-    missing = tokens.missing()
-    size = 4 if device.type == "cpu" else s.micro_batch  # A CPU is fastest with a few at a time.
-    loader = data.Loader(photos, missing, size, hardware.pick_workers(s.workers, device))
-    computed = (each for images, _ in loader.epoch() for each in frozen(images))
-    for index, each in zip(progress(missing, "frozen blocks"), computed, strict=True):
-        tokens.store(index, each)
-    return tokens
-
-
-def origin(weights: str) -> dict[str, str | None]:
-    """Hashes of what makes a run, apart from its settings and photos."""
-    return run_folder.origin(weights, rsvd, svdvit, weights_convert, data, sys.modules[__name__])
-
-
-# ---- The schedule ----
-
-
-def schedule(s: Settings, step: int, steps_per_epoch: int) -> float:
-    """The share of the peak rate: a straight rise, the warm-up, and then half a cosine.
-
-    Why warm up? At first the head knows nothing, and Adam has seen too few gradients to judge
-    their size. Full steps then would wreck what pretraining built. Why decay? Each batch pulls a
-    different way, and only small steps let the weights settle between them.
-    """
-    # A run no longer than its warm-up would never decay, so it warms up for a tenth instead.
-    warmup_epochs = s.warmup_epochs if s.warmup_epochs < s.epochs else s.epochs / 10
-    warmup, total = warmup_epochs * steps_per_epoch, s.epochs * steps_per_epoch
-    if step < warmup:
-        return min(1.0, (step + 1) / warmup)
-    return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
-
-
-# ---- The step ----
-
-
-def step(
-    loss_of: Callable[[Tensor, Tensor], Tensor],
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    inputs: Tensor,
-    labels: Tensor,
-    micro_batch: int,
-) -> float | None:
+def step(learner: Learner, inputs: Tensor, labels: Tensor, micro_batch: int) -> float | None:
     """Learn from one batch, and return its loss. These are the four lines at the top of the file,
     with three additions.
 
-    Accumulation: a whole batch may not fit in memory. But its gradient is the sum of its images'
-    gradients, and `backward` adds to what is there, so we can go a piece at a time.
+    Gradient accumulation: a whole batch may not fit in memory. But its gradient is the sum of its
+    images' gradients, and `backward` adds to what is there, so we can go a piece at a time.
 
-    The scaler: in float16 small gradients round to zero, so it enlarges the loss, and undoes that
-    later. bfloat16 has float32's range and needs none of that: then the scaler does nothing.
+    Loss scaling: in float16 small gradients round to zero, so the scaler enlarges the loss, and
+    undoes that later. In bfloat16 and float32, which have a wider range, it does nothing.
 
-    A skip: one NaN would spread to every weight, so its batch takes no step, and returns None.
+    Skipping: one NaN would spread to every weight, so such a batch takes no step, and returns None.
     """
+    loss_of, optimizer, scaler = learner
     losses = []
     for x, y in zip(inputs.split(micro_batch), labels.split(micro_batch), strict=True):
         loss = loss_of(x, y) / len(labels)  # this piece's share of the batch's mean
@@ -359,37 +213,52 @@ def step(
         losses.append(loss.detach())
     scaler.unscale_(optimizer)
 
-    total = torch.stack(losses).sum()
+    # Zero times a NaN or an infinity is NaN, so one number checks both the loss and the gradients.
+    # `item` waits for a GPU to finish, which is why we call it only once.
     gradients = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
-    finite = (total + torch.nn.utils.get_total_norm(gradients)).isfinite().item()
-    if finite:
+    total = (torch.stack(losses).sum() + 0 * torch.nn.utils.get_total_norm(gradients)).item()
+    if math.isfinite(total):
         scaler.step(optimizer)  # `optimizer.step()`: the weights move
     scaler.update()
     optimizer.zero_grad()
-    return total.item() if finite else None
+    return total if math.isfinite(total) else None
 
 
-def make_loss(
-    forward: hardware.Forward, s: Settings, learn: data.Split
-) -> Callable[[Tensor, Tensor], Tensor]:
+def schedule(s: Settings, step: int, steps_per_epoch: int) -> float:
+    """The learning rate as a share of its peak: a straight rise, the warm-up, then half a cosine.
+
+    Why warm up? At first the head knows nothing, and Adam has seen too few gradients to judge
+    their size. Full steps then would wreck what pretraining built. Why decay? Each batch pulls a
+    different way, and only small steps let the weights settle between them.
+    """
+    # Only a run from an older release can have a warm-up as long as itself. That meant a tenth.
+    warmup_epochs = s.warmup_epochs if s.warmup_epochs < s.epochs else s.epochs / 10
+    warmup, total = warmup_epochs * steps_per_epoch, s.epochs * steps_per_epoch
+    if step < warmup:
+        return min(1.0, (step + 1) / warmup)
+    return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+
+def make_loss(forward: Forward, s: Settings, learn: Split, machine: Machine) -> Loss:
     """Cross-entropy, summed over the images: -log of the probability given to the true class.
 
-    Label smoothing asks for less than certainty, which keeps a wide head from overfitting.
+    Label smoothing asks for less than certainty, which keeps a wide head from overfitting. Then the
+    cross-entropy can't reach zero, so we subtract its floor. That is called the KL divergence.
 
-    With class imbalance, a model learns to favour the common classes. Logit adjustment (Menon et
-    al., ICLR 2021) supplies that bias itself, in training alone, so that the model need not learn
-    it: it adds the log of a class prior, proportional to (class size)^τ, to the logits. Smoothing
-    must spread in the same proportions, or it would push every answer toward the rare classes.
-    With even classes, or τ = 0, the prior is flat and this is the usual loss.
+    With uneven classes, a model learns to favour the common ones. Logit adjustment (Menon et al.,
+    ICLR 2021) supplies that bias itself, in training alone, so that the model need not learn it: it
+    adds the log of a prior, proportional to (class size)^τ, to the logits. Smoothing must follow
+    the same prior, or it would favour the rare classes. With even classes, the prior does nothing.
     """
     sizes = torch.tensor(learn.labels).bincount(minlength=len(learn.classes)).clamp_min(1)
     log_prior = (s.logit_adjustment * (sizes / sizes.max()).log()).log_softmax(0)  # (classes,)
+    log_prior = log_prior.to(machine.device)
 
     def loss_of(inputs: Tensor, labels: Tensor) -> Tensor:
-        logits = forward(inputs)  # a score for each class: (batch, classes)
-        truth, prior = F.one_hot(labels, len(sizes)), log_prior.exp()
-        targets = (1 - s.label_smoothing) * truth + s.label_smoothing * prior
-        return F.cross_entropy(logits + log_prior.to(logits), targets.to(logits), reduction="sum")
+        logits = forward(inputs) + log_prior  # a score for each class: (batch, classes)
+        truth = F.one_hot(hardware.move(labels, machine.device), len(sizes))
+        targets = (1 - s.label_smoothing) * truth + s.label_smoothing * log_prior.exp()
+        return F.kl_div(logits.log_softmax(dim=1), targets, reduction="sum")
 
     return loss_of
 
@@ -405,6 +274,8 @@ def make_optimizer(model: SVDViT, s: Settings) -> torch.optim.Optimizer:
     if s.freeze:  # That many blocks keep their weights, and need no gradients computed.
         for part in (model.cls_token, model.pos_embed, model.patch_embed, model.blocks[: s.freeze]):
             part.requires_grad_(False)
+    if s.freeze == s.depth and s.freeze_norm:
+        model.norm.requires_grad_(False)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     # The head and a readout start from nothing, so they can have a higher rate than all the rest.
     new = [p for name, p in learning.items() if name.startswith(("head.", "readout."))]
@@ -418,108 +289,63 @@ def make_optimizer(model: SVDViT, s: Settings) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, betas=(s.momentum, 0.999), **common)
 
 
-# ---- The defaults. Nothing below changes the method. ----
-
-_QUICK = "configs/quick.yaml"
-# We can't know that a crop or a mirror keeps a user's labels, or that the classes are even.
-_FOR_A_FOLDER = {"crop": 0.0, "augment": False, "logit_adjustment": 1.5}
-_NOT_INHERITED = {"dataset", "num_classes", "test_fraction", "val_fraction", "split_seed", "seed"}
-_NOT_INHERITED |= {"weights", "precision", "calibrate", *SHAPE, *run_folder.PORTABLE}
-
-
-def decide(
-    given: dict[str, Any], look_up: Callable[[str], Weights] = weights_convert.look_up
-) -> tuple[dict[str, Any], Weights]:
-    """A new run's settings, and its weights. Each layer beats those before it: the paper's recipe,
-    what a user's own folder needs, the weights, the variant, and what the user has `given`."""
-    is_folder = given.get("dataset", Settings.dataset) not in datasets.NAMES
-    named = {"config", "variant", "layer", "weights", "freeze", "image_size", *SHAPE} & given.keys()
-    if is_folder and not named:
-        say(f"Using {_QUICK}, the recipe for a folder of your own")
-        given = flags.recipe(Settings, flags.HOME / _QUICK) | given
-    weights = look_up(given.get("weights", Settings.weights))
-    values = vars(Settings()) | (_FOR_A_FOLDER if is_folder else {})
-    values |= weights_convert.shape_for(weights, given)
-    kept = inherited(vars(Settings()) | weights.run["settings"], given) if weights.run else {}
-    suited = for_variant(values | kept | given)
-    values |= suited | kept | given
-    values["calibrate"] = given.get("calibrate", is_folder or values["label_smoothing"] > 0)
-    values.pop("config", None)
-    return below_the_pooling(values), weights
+def save(run: Run, learner: Learner, finished: bool) -> None:
+    """A checkpoint holds the weights and, until the run has finished, the optimizer's state."""
+    state: Checkpoint = {"model": run.model.state_dict()}
+    if not finished:
+        _, optimizer, scaler = learner
+        state["optimizer"] = {"optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
+    run_folder.write_checkpoint(run, state)
 
 
-def inherited(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """An earlier run's model and recipe, less whatever doesn't suit the new run."""
-    names, now = earlier.keys() - _NOT_INHERITED, earlier | given
-    if "config" in given:  # Another recipe is named, so only the model stays.
-        names &= vars(Config()).keys()
-    if "config" in given or any(now[name] != earlier[name] for name in ("variant", "freeze")):
-        names -= (for_variant(earlier) | for_variant(now)).keys() - {"layer"}
-    if now["variant"] != earlier["variant"]:  # The old variant's options go with it.
-        names -= vars(Config()).keys() - {"image_size", "layer"}
-        names -= {"layer"} if earlier["layer"] >= earlier["depth"] else set()
-    return {name: earlier[name] for name in names}
+def new_model(plan: Plan, learn: Split) -> SVDViT:
+    """A pretrained ViT, with the variant's own parts and a new head for these classes."""
+    s = Settings(**plan.values)
+    config = Config(**{field.name: getattr(s, field.name) for field in fields(Config)})
+    config = replace(config, num_classes=len(learn.classes))
+    if s.enough_photos:  # A wide head overfits a few photos, so we then give the patches less say.
+        config.patch_weight *= min(1, len(learn) / config.num_classes / s.enough_photos)
+    width = READOUTS[s.variant](config).width if s.variant in READOUTS else s.dim
+    limits.check_size(vars(config), head=width * config.num_classes)
+    torch.manual_seed(s.seed)
+    model = weights_convert.build(config, plan.weights)
+    if plan.weights.checkpoint:
+        carry_over(model, plan.weights.checkpoint, learn.classes)
+    return model
 
 
-def for_variant(values: dict[str, Any]) -> dict[str, Any]:
-    """What suits this variant. docs/settings.md says how each value was chosen."""
-    frozen, suited = values["freeze"] >= values["depth"], dict[str, Any]()
-    if values["variant"] in READOUTS:
-        suited |= {"head_lr": 2e-2, "label_smoothing": 0.3}
-        if frozen:
-            suited |= {"stop_gradient": True, "min_steps": 500, "enough_photos": 20}
-    elif frozen:
-        suited |= {"head_lr": 2e-3, "min_steps": 200 if values["variant"] in POOLINGS else 5000}
-    if values["variant"] in POOLINGS:  # After the last block, SPC collapses (§4.4).
-        suited["layer"] = min(Config.layer, values["depth"] - 1)
-    return suited
+def make_batches(s: Settings, run: Run, machine: Machine) -> tuple[Forward, Loader, Loader]:
+    """The part of the model that a batch goes through, batches to learn from, and ones to score."""
+    network: Forward = run.model
+    sets: list[Any] = [Photos(x, s.image_size, s.crop, s.augment) for x in (run.learn, run.scored)]
+    # Frozen blocks always turn the same crop into the same tokens, so we compute those only once.
+    if s.cache and s.freeze and not s.augment:
+        network, sets = token_cache.skip_frozen(vars(s), run.model, sets, machine)
+
+    repeats = max(1, round(s.min_steps * s.batch_size / s.epochs / len(run.learn)))
+    if repeats > 1:
+        say(f"Each epoch shows the photos {repeats} times, for about {s.min_steps:,} steps in all")
+    workers = 0 if network is run.model.head else hardware.pick_workers(s.workers, machine.device)
+    order, pin = repeats * [*range(len(run.learn))], machine.device.type == "cuda"
+    train_loader = Loader(sets[0], order, s.batch_size, workers, pin)
+    scored_loader = Loader(sets[1], range(len(run.scored)), s.micro_batch, workers, pin)
+    # Mixed precision: matrix products, nearly all of the work, run several times faster in 16
+    # bits. The weights stay in 32, since a step is often too small to change a 16-bit number.
+    return hardware.with_autocast(network, *machine), train_loader, scored_loader
 
 
-def below_the_pooling(values: dict[str, Any]) -> dict[str, Any]:
-    """The blocks after a pooling must learn to read its tokens, so freezing stops there."""
-    inside = values["variant"] in POOLINGS and values["layer"] < values["freeze"] <= values["depth"]
-    return values | {"freeze": values["layer"]} if inside else values
-
-
-def changes(stored: dict[str, Any], given: dict[str, Any]) -> str:
-    """How `given` contradicts a stored run. One that lacks a key had the value in `Settings`."""
-    stored = vars(Settings()) | stored
-    return run_folder.changes(stored, below_the_pooling(stored | given))
-
-
-def to_resume(given: dict[str, Any]) -> Path | None:
-    """`--out`, or else the data set's newest run that agrees with what is given, if any."""
-    if not given.get("resume"):
-        return None
-    if given.get("out"):
-        return out if ((out := user_path(given["out"])) / "ckpt.pt").exists() else None
-    runs = run_folder.runs_on(given.get("dataset", Settings.dataset), given.get("weights"))
-    return next((out for out in runs if not changes(run_folder.settings_in(out), given)), None)
-
-
-def run(argv: list[str] | None = None) -> dict[str, Any]:
+def run(argv: list[str] | None = None) -> Scores:
     """Do what a command line asks for."""
-    given = flags.given(Settings, argv, CHOICES | {"variant": svdvit.VARIANTS})
-    if out := to_resume(given):  # It goes on with its own settings, whatever today's defaults are.
-        model, saved = svdvit.load_checkpoint(out)
-        if changed := changes(saved["settings"], given):
-            raise UserError(f"can't resume {out}: {changed}. {run_folder.AS_IT_WAS}")
-        if "weights" in given:
-            run_folder.refuse_other_weights(saved, given["weights"])
-        moved = {name: given[name] for name in given.keys() & {"dataset", *run_folder.PORTABLE}}
-        say(f"Resuming {out} after epoch {len(saved['history'])}")
-        return train(Settings(**saved["settings"] | moved | {"out": str(out)}), model, saved)
-
-    values, weights = decide(given)
-    usual = vars(Settings()) | given
-    if chosen := [f"{n} {v}" for n, v in values.items() if v != usual[n] and n not in SHAPE]:
-        say(f"Defaults that suit this run: {', '.join(chosen)}")
-    return train(Settings(**values), weights, {})
+    given = flags.given(Settings, argv, defaults.CHOICES)
+    start = resuming.starting_point(Settings, given)  # a `Plan`, or else a run to resume
+    machine = hardware.for_training(vars(Settings(**start.values)))
+    with begin(start, machine) if isinstance(start, Plan) else resuming.reopen(start) as ready:
+        return train(ready, machine)
 
 
-@plain_errors(svdvit.InputError)
+@plain_errors(InputError)
 def main(argv: list[str] | None = None) -> None:
-    answers.report_run(run(argv))
+    run_folder.report(run(argv))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support import weight_configs, weight_files
-from support.console import UserError, note, plain_errors, say
+from support.checkpoint_type import Checkpoint
+from support.console import note
+from support.errors import UserError, plain_errors
 from support.files import atomic, user_path
 from svdvit import Config, InputError, SVDViT, restore
 
@@ -49,37 +51,43 @@ _NAMED = {  # the shape of each, and the pixels that it expects
 
 @dataclass
 class Weights:
-    """What is known of some weights. Tensors don't show the heads, the epsilon or the input."""
+    """Some weights, with what their tensors can't show, such as the number of attention heads."""
 
     source: str
     shape: dict[str, Any]  # as much of SHAPE as we know
-    pixels_known: bool = True
+    pixels_known: bool = True  # whether we know which range of pixels they expect
     state: dict[str, Tensor] = field(default_factory=dict)  # the backbone, under our names
-    run: dict[str, Any] = field(default_factory=dict)  # the checkpoint, if train.py wrote the file
+    checkpoint: Checkpoint | None = None  # the whole file, if train.py wrote it
+
+    def shape_for(self, asked: dict[str, Any]) -> dict[str, Any]:
+        """The weights' shape, completed by what was asked for. A contradiction is an error."""
+        return weight_configs.complete_shape(self.source, self.shape, asked, _BASE)
 
 
 def convert(source: str) -> Weights:
     """The backbone in `source`, under our names, expecting pixels in [-1, 1]."""
-    path, run = weight_files.locate(source), dict[str, Any]()
+    path, checkpoint = weight_files.locate(source), None
     content = weight_files.read_file(path)
     if content.get("format") == "svdvit":
-        model, run = restore(content, path)
-        content = {k: v for k, v in run["model"].items() if not k.startswith(("spc.", "readout."))}
+        model, checkpoint = restore(content, path)
+        content = {
+            k: v for k, v in content["model"].items() if not k.startswith(("spc.", "readout."))
+        }
         stated, pixels = {name: getattr(model.config, name) for name in SHAPE}, _OURS
-    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # `main` wrote it.
+    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # It is a copy from `main`.
         stated, pixels = notes["shape"], notes["pixels"]
     else:
         stated, pixels = _NAMED.get(source) or weight_configs.read_configs(path.parent)
 
     state = _rename(weight_files.unwrapped(content, path), source)
-    if "blocks.0.ls1.gamma" in state:  # LayerScale marks DINOv2.
+    if "blocks.0.ls1.gamma" in state:  # Of the ViTs that we take, only DINOv2 has LayerScale.
         stated, pixels = {"norm_eps": 1e-6} | stated, pixels or _IMAGENET
     _join_qkv(state)
     _fold_layer_scale(state)
     shape = _measure(state, stated, source)
     if pixels:
         _fold_pixel_range(state, *pixels)
-    return Weights(source, shape, bool(pixels), state, run)
+    return Weights(source, shape, bool(pixels), state, checkpoint)
 
 
 # Our name for each part, which is timm's, and then the others that it goes by: in Hugging Face's
@@ -104,7 +112,7 @@ _NAMES = [
 ]
 _RENAMES = {theirs: row[0] for row in _NAMES for theirs in row}
 _ENDINGS = {"weight": ".weight", "kernel": ".weight", "scale": ".weight", "bias": ".bias", None: ""}
-# What only pretraining used: its heads, the layer that feeds those, and the mask token.
+# Only pretraining used these: its heads, the layer that feeds them, and the mask token.
 _DROPPED = {"head", "classifier", "pooler.dense", "pre_logits", "pre_logits.fc"}
 _DROPPED |= {"mask_token", "embeddings.mask_token"}
 _NAME = re.compile(
@@ -191,8 +199,7 @@ def _resize_positions(positions: Tensor, config: Config) -> Tensor:
 
 
 def _measure(state: dict[str, Tensor], stated: dict[str, Any], source: str) -> dict[str, Any]:
-    """The shape that the tensors show, with what else is stated of them. Their names must be
-    exactly those of a ViT with as many blocks as the file mentions."""
+    """Read the model's shape from the tensors, and check it against what config files state."""
     depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
     with torch.device("meta"):  # Names and shapes only, with no numbers.
         model = SVDViT(Config(variant="cls", depth=max(1, depth), num_classes=0))
@@ -203,55 +210,30 @@ def _measure(state: dict[str, Tensor], stated: dict[str, Any], source: str) -> d
         raise UserError(f"{source} has num_channels {channels}, and only RGB weights fit.")
     ratio = len(state["blocks.0.mlp.fc1.weight"]) // dim
     shape = {"patch_size": patch_size, "dim": dim, "depth": depth, "mlp_ratio": ratio}
-    for name, value in shape.items():
-        if stated.get(name, value) not in (value, [value, value]):  # A patch has two sides.
-            raise UserError(
-                f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
-                "Put the weights in a folder of their own, with their own config files."
-            )
+    weight_configs.check_stated(source, shape, stated)
     return stated | shape
 
 
 # ---- From weights to a model ----
 
 
-def load_pretrained(
-    config: Config, source: str | Path = "in21k", classes: list[str] | None = None
-) -> SVDViT:
+def load_pretrained(config: Config, source: str | Path = "in21k") -> SVDViT:
     """A model whose backbone is pretrained. `source` is in21k, augreg, dinov2-small or a file.
     The weights set the model's shape, wherever `config` has left that at its default."""
     weights = convert(str(source))
     asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != _BASE[name]}
-    return build(replace(config, **shape_for(weights, asked)), weights, classes)
+    return build(replace(config, **weights.shape_for(asked)), weights)
 
 
 def look_up(source: str) -> Weights:
-    """`convert`, but named weights wait for `build`, so that no download comes before a check."""
+    """Like `convert`, but it downloads nothing, so that bad settings are refused at once."""
     if source in _NAMED:
         return Weights(source, _NAMED[source][0])
     return Weights(source, {}) if source == "none" else convert(source)
 
 
-def shape_for(weights: Weights, asked: dict[str, Any]) -> dict[str, Any]:
-    """The weights' shape, completed by what was asked for. A contradiction is an error."""
-    for name, value in weights.shape.items():
-        # The user may choose another norm_eps, but Config's default doesn't count as a choice.
-        chosen = name == "norm_eps" and asked.get(name) != Config.norm_eps
-        if asked.get(name, value) != value and not chosen:
-            raise UserError(
-                f"the {weights.source} weights have {name} {value}, not {asked[name]}, so they "
-                "don't fit. Leave that setting out, or use other --weights."
-            )
-    shape = weights.shape | {name: asked[name] for name in SHAPE if name in asked}
-    if weights.shape and "heads" not in shape:
-        if shape["dim"] % 64:
-            raise UserError(f"nothing says how many heads {weights.source} has. Give --heads.")
-        shape["heads"] = shape["dim"] // 64  # as in nearly every published ViT
-    return _BASE | shape
-
-
-def build(config: Config, weights: Weights, classes: list[str] | None = None) -> SVDViT:
-    """A model with these weights. Its pooling and head are new, unless an earlier run's fit."""
+def build(config: Config, weights: Weights) -> SVDViT:
+    """A model with these weights. Its head is new, and so is any pooling or readout."""
     model = SVDViT(config)
     if weights.source == "none":
         return model
@@ -260,29 +242,10 @@ def build(config: Config, weights: Weights, classes: list[str] | None = None) ->
     assumed = [f"{name} {getattr(config, name)}" for name in SHAPE if name not in weights.shape]
     assumed += [] if weights.pixels_known else ["pixels scaled to [-1, 1]"]
     if assumed:
-        note(f"no config file beside {weights.source} says, so we assume {', '.join(assumed)}.")
-    if weights.run:
-        model.crop = weights.run["settings"]["crop"]
-        _carry_over(model, weights.run, classes)
+        note(
+            f"{weights.source} has no config file that tells us, so we assume {', '.join(assumed)}."
+        )
     return model
-
-
-def _carry_over(model: SVDViT, run: dict[str, Any], classes: list[str] | None) -> None:
-    """Keep the pooling or readout if the variant is the same, and the head if the classes are."""
-    own, kept = model.state_dict(), ["backbone"]
-    for part, prefixes, matches in (
-        ("pooling", ("spc.", "readout."), run["config"]["variant"] == model.config.variant),
-        ("head", "head.", run["classes"] == classes),
-    ):
-        # A sketch is not learned, and its size follows the image's.
-        names = [n for n in run["model"] if n.startswith(prefixes) and "sketch" not in n]
-        fits = all(name in own and own[name].shape == run["model"][name].shape for name in names)
-        if matches and names and fits:
-            scale = run["temperature"] if part == "head" else 1  # Training goes on without it.
-            own |= {name: scale * run["model"][name] for name in names}
-            kept.append(part)
-    model.load_state_dict(own)
-    say(f"Starting from the earlier run's {', '.join(kept)}")
 
 
 @plain_errors(InputError)
@@ -292,13 +255,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("source", nargs="?", default="in21k", help=sources)
     parser.add_argument("--out", type=user_path, required=True, help="a new .pt file (required)")
     args = parser.parse_args(argv)
-    if args.out.exists():
-        raise FileExistsError(f"{args.out} exists. Remove it, or choose another --out.")
-    if args.out.suffix.lower() in (".safetensors", ".npz"):
-        raise UserError(f"we write PyTorch's format, not {args.out.suffix}. End --out in .pt.")
+    weight_files.check_new(args.out)
     weights = convert(args.source)
-    # What else we know rides in PyTorch's own notes on a state dict, so that the copy is not
-    # converted a second time by the config files beside it.
+    # We store the shape and the pixel range in the state dict's `_metadata`. Otherwise, config
+    # files that lie beside the copy would make us fold the pixel range into it a second time.
     state: Any = OrderedDict(weights.state)
     pixels = _OURS if weights.pixels_known else None
     state._metadata = {"svdvit": {"shape": weights.shape, "pixels": pixels}}

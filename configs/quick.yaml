@@ -1,7 +1,7 @@
 # What a folder of your own gets by default. Every block is frozen, and sees each photo once; their
 # output is cached (0.4 MB a photo), and only the head learns, at the rate that suits the variant.
 weights: dinov2-small
-variant: whitened
+variant: auto  # cls, unless a readout of the patches clearly beats it in cross-validation
 freeze: 12
 augment: false
 crop: 0

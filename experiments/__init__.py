@@ -2,6 +2,7 @@
 
     tables      a grid of runs over several seeds
     report      paired comparisons of a grid's runs, or of any others
+    backgrounds Waterbirds and other folders that test for a shortcut
     curves      a run's loss and accuracy
     heatmaps    pictures of singular vectors and attention
     foreground  how much of those falls on the object
@@ -9,6 +10,6 @@
     benchmark   time and memory
     tutorial    the tutorial's figures, from its own code
 
-They share `intervals`, `markdown`, `mask` and `models`. The tutorial draws with `pictures` and
-`diagram`.
+They share `intervals`, `labels`, `markdown`, `mask` and `models`. `group_report` is a part of
+`report`, and the tutorial draws with `pictures` and `diagram`.
 """

@@ -29,7 +29,8 @@ import data
 from experiments.markdown import table
 from rsvd import rsvd
 from support import hardware
-from support.console import UserError, plain_errors, progress
+from support.console import progress
+from support.errors import UserError, plain_errors
 from svdvit import Config, InputError, SVDViT
 from train import Settings
 

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from experiments.pictures import Figure
-from support.console import plain_errors
+from support.errors import plain_errors
 from support.files import user_path
 
 

@@ -16,7 +16,7 @@ import data
 from experiments import models
 from experiments.markdown import table
 from rsvd import SIGN_RULES, rsvd
-from support.console import UserError, plain_errors
+from support.errors import UserError, plain_errors
 from svdvit import SPC, InputError, SVDViT
 
 
@@ -67,7 +67,9 @@ def main(argv: list[str] | None = None) -> None:
         if not isinstance(spc, SPC) or c.normalize:
             raise UserError(f"{subject.name} takes no SVD of its raw tokens between two blocks.")
         x = tokens(subject.model, subject.model.crop)
-        modules = {str(subject.saved["settings"]["seed"]) if subject.saved else "untrained": spc}
+        modules = {
+            str(subject.checkpoint["settings"]["seed"]) if subject.checkpoint else "untrained": spc
+        }
         if spc.idrsvd is not None:  # Its sketch holds a product with X before it learns anything.
             torch.manual_seed(0)
             modules["untrained"] = SPC(c).eval()

@@ -28,16 +28,17 @@ from torch import Tensor
 
 import data
 from experiments import mask, models
-from experiments.intervals import mean_interval
-from experiments.markdown import table
+from experiments.intervals import between, mean_interval
+from experiments.markdown import escape, table
 from support import hardware
-from support.console import UserError, plain_errors, progress
+from support.console import progress
 from support.datasets import cub_table
+from support.errors import UserError, plain_errors
 from support.files import user_path
-from support.layouts import list_images, text
-from support.run_folder import PORTABLE
+from support.image_folders import list_images, text
 from support.shapes import draw_shape
-from svdvit import InputError, SVDViT, center_crop, preprocess
+from svdvit import InputError, SVDViT, center_crop, center_prior, foreground_score, preprocess
+from workflow.defaults import PORTABLE
 
 _ARTIFACT = 4  # A token this many times the median length is an artifact.
 _LONGEST = "longest token ÷ median"  # the one measure that is not a percentage
@@ -117,7 +118,7 @@ def iou(found: Tensor, truth: Tensor) -> float:
 def controlled(
     measure: Callable[[Tensor, Tensor], Tensor], maps: Tensor, region: Tensor
 ) -> dict[str, Tensor]:
-    bump = mask.center_prior(math.isqrt(maps.shape[1])).expand(region.shape)
+    bump = center_prior(maps.shape[1]).expand(region.shape)
     bump = bump[..., None] if maps.ndim == 3 else bump
     versions = {
         "value": maps,
@@ -149,8 +150,8 @@ def _observe(
             images = torch.stack([preprocess(photo, c.image_size, 0) for photo, _ in pairs])
             layers = list(model.inspect_all(images.to(device)))
             kept["logits"].append(model.finish(layers[-1].tokens, c.depth).float().cpu())
-        patches = layers[mask_layer].tokens[:, -c.patches :]
-        kept["score"].append(mask.foreground_score(patches, args.mask_rank, args.mask_rounds))
+        patches = layers[mask_layer].tokens[:, -c.patches :].cpu()
+        kept["score"].append(foreground_score(patches, args.mask_rank, args.mask_rounds))
         for layer, seen in enumerate(layers):
             lengths = seen.tokens[:, -c.patches :].norm(dim=-1).cpu()
             kept[layer, "length"].append(lengths / lengths.median(1, True).values)
@@ -176,7 +177,7 @@ def _layer_figures(got: dict[Any, Tensor], layer: int) -> _Figures:
 
 
 def _mask_figures(scores: Tensor, view: _View) -> _Figures:
-    ious, bump = [], mask.center_prior(math.isqrt(scores.shape[1]))
+    ious, bump = [], center_prior(scores.shape[1])
     for i, score in enumerate(scores):
         truth = view(i)[1]
         height, width = truth.shape
@@ -193,10 +194,10 @@ def _mask_figures(scores: Tensor, view: _View) -> _Figures:
 
 def _measure(subject: models.Subject, photos: list[_Scene], args: argparse.Namespace) -> _Figures:
     device = hardware.pick_device(args.device)
-    model, saved = subject.model.to(device), subject.saved
+    model, checkpoint = subject.model.to(device), subject.checkpoint
     precision = hardware.native_precision(device)
-    if saved:
-        precision = hardware.pick_precision(saved["precision"], device)
+    if checkpoint:
+        precision = hardware.pick_precision(checkpoint["precision"], device)
 
     def view(index: int) -> tuple[Image.Image, Tensor]:
         """A data set's images are cropped as in evaluation; a folder's are kept whole."""
@@ -211,8 +212,8 @@ def _measure(subject: models.Subject, photos: list[_Scene], args: argparse.Names
     for layer in range(model.config.depth + 1):
         figures |= _layer_figures(got, layer)
     figures |= _mask_figures(got["score"], view)
-    if saved and {name for _, name in photos} <= set(saved["classes"]):
-        labels = torch.tensor([saved["classes"].index(name) for _, name in photos])
+    if checkpoint and {name for _, name in photos} <= set(checkpoint["classes"]):
+        labels = torch.tensor([checkpoint["classes"].index(str(name)) for _, name in photos])
         right = (got["logits"].argmax(1) == labels).float()
         chance = torch.full_like(right, 1 / model.config.num_classes)
         figures[None, "accuracy"] = {"value": right, "chance": chance}
@@ -246,19 +247,23 @@ def _summarize(results: dict[str, dict[Any, _Figures]]) -> list[dict[str, Any]]:
 
 
 def _markdown(rows: list[dict[str, Any]]) -> str:
-    def cell(scale: int, mean: float | None = None, half: float | None = None) -> str:
-        if mean is None:
-            return ""
-        return f"{scale * mean:.1f} ± {scale * half:.1f}" if half else f"{scale * mean:.1f}"
+    def cell(row: dict[str, Any], column: str) -> str:
+        mean, half = row.get(column, (None, None))
+        scale, highest = (1, math.inf) if row["measure"] == _LONGEST else (100, 1)
+        if mean is None or not half:
+            return "" if mean is None else f"{scale * mean:.1f}"
+        low, high = between(mean, half, -highest if column == "minus first" else 0, highest)
+        if (low, high) == (mean - half, mean + half):
+            return f"{scale * mean:.1f} ± {scale * half:.1f}"
+        return f"{scale * mean:.1f} [{scale * low:.1f}, {scale * high:.1f}]"
 
     possible = ("value", "chance", "centre", "other", "minus first")
     columns = [column for column in possible if any(column in row for row in rows)]
     lines = []
     for row in sorted(rows, key=lambda row: (row["measure"], row["layer"] or 0)):
-        scale = 1 if row["measure"] == _LONGEST else 100
         layer = "" if row["layer"] is None else str(row["layer"])
-        figures = [cell(scale, *row.get(column, ())) for column in columns]
-        lines.append([row["measure"], layer, row["model"], *figures])
+        figures = [cell(row, column) for column in columns]
+        lines.append([row["measure"], layer, escape(row["model"]), *figures])
     return table(["Measure (%)", "Layer", "Model", *map(str.capitalize, columns)], lines)
 
 
@@ -304,7 +309,7 @@ def main(argv: list[str] | None = None) -> None:
     if size and args.checkpoint:
         raise UserError("a checkpoint keeps its own size, so leave out --image-size.")
     for subject in models.load(args.checkpoint, args.weights, **size):
-        name, recipe = subject.name, subject.saved.get("settings", {})
+        name, recipe = subject.name, subject.checkpoint.get("settings", {})
         key = repr([item for item in recipe.items() if item[0] not in ("seed", *PORTABLE)])
         while key in groups and recipe.get("seed") in groups[key][1]:
             key += "'"  # The same seed again, such as another epoch, is another model.
@@ -319,6 +324,8 @@ def main(argv: list[str] | None = None) -> None:
         print(json.dumps({"iou": first_iou, "count": len(photos), "rows": rows}))
     else:
         print(f"{len(photos)} images, with 95% intervals.\n\n{_markdown(rows)}")
+        if any(row["seeds"] == 2 for row in rows):
+            print("Two seeds give very wide intervals. A third narrows their part about threefold.")
 
 
 if __name__ == "__main__":

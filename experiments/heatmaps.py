@@ -4,7 +4,7 @@
     python -m experiments.heatmaps shapes/4000 --checkpoint runs/demo/ckpt.pt --out maps.png
 
 A left singular vector has one number per token, so without the [CLS] entry it folds back into the
-patch grid (§3.1). Each photo and model gets a row: the mask of experiments/mask.py, the leading
+patch grid (§3.1). Each photo and model gets a row: the SVD's foreground mask, the leading
 vectors at each chosen layer, and where the pooled tokens look in the last block.
 """
 
@@ -21,10 +21,10 @@ from torch import Tensor
 import data
 from experiments import mask, models
 from experiments.pictures import Figure
-from support.console import UserError, plain_errors
+from support.errors import UserError, plain_errors
 from support.files import user_path
 from support.shapes import draw_shape
-from svdvit import InputError, preprocess
+from svdvit import InputError, foreground_score, preprocess
 
 _MAX_ROWS = 64
 
@@ -38,11 +38,11 @@ def _read(name: str) -> Image.Image:
 
 @torch.no_grad()
 def _prediction(subject: models.Subject, photo: Image.Image) -> str:
-    if not subject.saved:
+    if not subject.checkpoint:
         return ""
     image = subject.model.preprocess(photo)
     probability, best = subject.model(image[None])[0].softmax(0).max(0)
-    return f"{subject.saved['classes'][best][:28]} ({probability:.0%})"
+    return f"{subject.checkpoint['classes'][best][:28]} ({probability:.0%})"
 
 
 def _draw_row(
@@ -62,7 +62,7 @@ def _draw_row(
 
     for axis in axes[:2]:
         axis.imshow(photo, extent=extent)
-    score = mask.foreground_score(seen[mask.mask_layer(c)].tokens[:, -c.patches :])[0]
+    score = foreground_score(seen[mask.mask_layer(c)].tokens[:, -c.patches :])[0]
     outside = ~mask.to_mask(score, photo.height, photo.width).numpy()
     axes[1].imshow(outside * 0, cmap="gray", alpha=0.75 * outside, extent=extent)
     axes[1].set_title(f"SVD mask, layer {mask.mask_layer(c)}", fontsize=10)

@@ -1,6 +1,7 @@
 """95% intervals for a mean over images, and over the seeds of the models that saw them."""
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,19 +16,42 @@ def mean_interval(values: ArrayLike) -> tuple[float, float]:
     images can be counted.
     """
     table = np.atleast_2d(np.asarray(values, dtype=float))
+    if table.shape[1] < 2:
+        return float(table.mean()), math.nan
+    return float(table.mean()), _half_width(*_spreads(table), len(table))
+
+
+def between(mean: float, half: float, lowest: float, highest: float) -> tuple[float, float]:
+    """An interval's ends. With two seeds, they may otherwise lie beyond what is possible."""
+    return float(max(lowest, mean - half)), float(min(highest, mean + half))
+
+
+def seeds_needed(values: ArrayLike, most: int = 100) -> int | None:
+    """How many seeds would give an interval that excludes zero, if the mean and the spread stayed
+    as they are. The answer is None if even `most` would not."""
+    table = np.asarray(values, dtype=float)
+    spreads, tried = _spreads(table), range(len(table) + 1, most + 1)
+    return next((n for n in tried if _half_width(*spreads, n) < abs(table.mean())), None)
+
+
+def _spreads(table: np.ndarray) -> tuple[float, float]:
+    """The half-width that the images give, and the variance between seeds."""
     seeds, images = table.shape
-    mean = float(table.mean())
-    if images < 2:
-        return mean, math.nan
     by_seed, by_image = table.mean(1, keepdims=True), table.mean(0, keepdims=True)
-    squared = _t(images - 1) ** 2 * by_image.var(ddof=1) / images
-    if seeds > 1:
-        # Seeds differ partly by noise on single images, which the line above has counted already.
-        noise = ((table - by_seed - by_image + mean) ** 2).sum() / (seeds - 1) / (images - 1)
-        squared += _t(seeds - 1) ** 2 * max(0.0, by_seed.var(ddof=1) - noise / images) / seeds
-    return mean, math.sqrt(squared)
+    from_images = _t(images - 1) * math.sqrt(by_image.var(ddof=1) / images)
+    if seeds == 1:
+        return from_images, 0
+    # Seeds differ partly by noise on single images, which `from_images` has counted already.
+    noise = ((table - by_seed - by_image + table.mean()) ** 2).sum() / (seeds - 1) / (images - 1)
+    return from_images, max(0.0, by_seed.var(ddof=1) - noise / images)
 
 
+def _half_width(from_images: float, seed_variance: float, seeds: int) -> float:
+    from_seeds = _t(seeds - 1) * math.sqrt(seed_variance / seeds) if seed_variance else 0
+    return math.hypot(from_images, from_seeds)
+
+
+@cache
 def _t(freedom: int) -> float:
     """Student's 97.5% point. With t = √ν tan θ, the density of θ is proportional to cos^(ν-1) θ."""
     edges = np.linspace(0, math.pi / 2, 20_001)

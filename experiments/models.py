@@ -2,17 +2,22 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any, NamedTuple
 
-from svdvit import SVDViT, load_checkpoint
-from train import Settings, decide, model_config
+from experiments import labels
+from support.checkpoint_type import Checkpoint
+from support.errors import UserError
+from svdvit import Config, SVDViT, load_checkpoint
+from train import Settings
 from weights_convert import build
+from workflow.defaults import decide
 
 
 class Subject(NamedTuple):
     model: SVDViT
     name: str
-    saved: dict[str, Any]  # the rest of its checkpoint; empty for pretrained weights
+    checkpoint: Checkpoint  # It is empty for pretrained weights.
 
 
 def add_weights_flag(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +29,16 @@ def add_weights_flag(parser: argparse.ArgumentParser) -> None:
 def load(checkpoints: list[str] | None, weights: str, **settings: Any) -> Iterator[Subject]:
     """One at a time, since each may be large. `settings` are for the pretrained model."""
     if not checkpoints:
-        values, found = decide({"weights": weights, "variant": "cls", "freeze": 0, **settings})
-        yield Subject(build(model_config(Settings(**values), 0), found).eval(), "pretrained", {})
+        plan = decide(Settings, {"weights": weights, "variant": "cls", "freeze": 0, **settings})
+        values: dict[str, Any] = vars(Settings(**plan.values)) | {"num_classes": 0}
+        config = Config(**{field.name: values[field.name] for field in fields(Config)})
+        yield Subject(build(config, plan.weights).eval(), "pretrained", {})
     for path in checkpoints or []:
-        model, saved = load_checkpoint(path)
-        c = model.config
-        name = f"{c.variant} at layer {c.layer}" if model.spc else c.variant
-        yield Subject(model, name, saved)
+        model, checkpoint = load_checkpoint(path)
+        if model.selection:
+            raise UserError(
+                f"{path} drops patches, so its last layers have no whole map. To see which patches "
+                "it keeps, use evaluate.py --picture."
+            )
+        layer = f" at layer {model.config.layer}" if model.spc else ""
+        yield Subject(model, labels.label(checkpoint["settings"]) + layer, checkpoint)

@@ -12,51 +12,31 @@ import csv
 import hashlib
 import json
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from experiments.intervals import mean_interval
+from experiments import group_report, labels
+from experiments.intervals import between, mean_interval, seeds_needed
+from experiments.labels import ignored
 from experiments.markdown import escape, table
-from support import run_folder
-from support.console import UserError, plain_errors, show
+from support.console import show
+from support.errors import UserError, plain_errors
 from support.files import atomic, user_path, write_csv
-from svdvit import POOLINGS, Config
+from support.scores import groups_of
 from train import Settings
 from weights_convert import SHAPE
+from workflow import run_folder
+from workflow.defaults import PORTABLE
 
 PLAIN = ("cls", "cls8")
 ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
-METHOD = vars(Config()).keys() - {"image_size", *SHAPE}  # A baseline may differ in these.
-_SPC = "layer normalize iterations stop_gradient rank sketch_size signs squared"
-USES = {  # The options that each variant reads. One of your own may read any.
-    "cls": "",
-    "cls8": "",
-    "mean": "layer normalize",
-    "spc": _SPC,
-    "spc+ssva": f"{_SPC} ssva_tokens",
-    "spc+idrsvd": f"{_SPC} idrsvd_dim",
-    "spc+ssva+idrsvd": f"{_SPC} ssva_tokens idrsvd_dim",
-    "subspace": "patch_weight iterations stop_gradient subspace_rank subspace_power",
-    "covariance": "patch_weight",
-    "whitened": "patch_weight stop_gradient",
-    "attentive": "patch_weight",
-}
-
-
-@cache  # Every pair of settings asks, for each of their keys.
-def ignored(variant: str) -> frozenset[str]:
-    options = " ".join(USES.values())
-    return frozenset(options.split()) - set(USES.get(variant, options).split())
 
 
 def identity(s: dict[str, Any]) -> dict[str, Any]:
     """What decides a run's result, apart from the seed: where it leaves the paper's recipe."""
-    skip = {"seed", *run_folder.PORTABLE}
-    if s["variant"] not in POOLINGS:
-        skip |= {"layer", *ignored(s["variant"])}
+    skip = {"seed", *PORTABLE, *ignored(s["variant"])}
     differing = [name for name in sorted(s) if s[name] != getattr(Settings, name, None)]
     return {name: s[name] for name in (*ALWAYS, *differing) if name not in skip}
 
@@ -67,13 +47,21 @@ def results(folder: Path) -> dict[str, Any]:
         rows = list(csv.DictReader(file))
     history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     images = json.dumps([(row["image"], row["label"]) for row in rows])
-    return {
-        "split": history[-1]["split"],
-        "loss": history[-1]["loss"],
-        "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
-        "images": hashlib.sha256(images.encode()).hexdigest()[:8],
-        "correct": "".join(row["correct"] for row in rows),
-    }
+    groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
+    grouped = any("/" in group for group in groups)
+    return (
+        ({"groups": group_report.pack(groups)} if grouped else {})
+        | {
+            "variant": run_folder.require_settings(folder)[
+                "variant"
+            ],  # what `auto` turned out to be
+            "split": history[-1]["split"],
+            "loss": history[-1]["loss"],
+            "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
+            "images": hashlib.sha256(images.encode()).hexdigest()[:8],
+            "correct": "".join(row["correct"] for row in rows),
+        }
+    )
 
 
 @dataclass(eq=False)
@@ -121,7 +109,9 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
     datasets = [cell.settings["dataset"] for cell in found.values()]
     cells = sorted(found.values(), key=lambda cell: datasets.index(cell.settings["dataset"]))
 
-    names = sorted({name for cell in cells for name in cell.settings} - set(ALWAYS))
+    names = sorted(
+        {name for cell in cells for name in cell.settings} - {*ALWAYS, *labels.options()}
+    )
     varying = [n for n in names if len({cell.value(n) for cell in cells if cell.uses(n)}) > 1]
     for cell in cells:
         cell.label = _label(cell, varying)
@@ -129,7 +119,8 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
 
 
 def _label(cell: _Cell, varying: list[str]) -> str:
-    words, typed = [cell.settings["variant"]], cell.runs[0].get("typed")
+    """The model's label, and the settings of its recipe that differ within this report."""
+    words, typed = [labels.label(cell.settings)], cell.runs[0].get("typed")
     for name in varying:
         value = cell.value(name)
         if not cell.uses(name) or (cell.compare and name not in cell.compare and not typed):
@@ -146,7 +137,11 @@ def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
     """What to compare `cell` with, by name: the nearest `cls`, and each baseline of its recipe."""
     found, variant, layer = dict[str, _Cell](), cell.settings["variant"], cell.settings.get("layer")
     for other in sorted(cells, key=lambda other: len(cell.differences(other))):
-        theirs, marks, allowed = other.settings["variant"], other.runs[0], set(METHOD)
+        theirs, marks, allowed = (
+            other.settings["variant"],
+            other.runs[0],
+            {"variant", *labels.options()},
+        )
         if theirs == "cls" and layer == cell.value("freeze") < other.value("freeze"):
             allowed.add("freeze")  # It stopped at the pooling.
         if other is cell or cell.differences(other) - (set() if cell.compare else allowed):
@@ -166,7 +161,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
     and "pairs" tells for each pair of settings whether its interval excludes zero."""
     rows = []
     for cell in cells:
-        versus, decided = {}, {}
+        versus, decided, open_questions = {}, {}, []
         for name, other in _baselines(cell, cells).items():
             pairs = [
                 _correct(run) - _correct(other.done[seed])
@@ -177,6 +172,8 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
                 mean, half = mean_interval(pairs)
                 versus[name] = (mean, half, len(pairs))
                 decided[frozenset([cell, other])] = abs(mean) > half
+                if len(pairs) > 1 and half >= abs(mean):
+                    open_questions.append((half, _advice(cell, name, pairs)))
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
         row = {
             "dataset": cell.settings["dataset"],
@@ -192,13 +189,23 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
             "paper": cell.runs[0]["paper"],
             "versus": versus,
             "pairs": decided,
+            "advice": open_questions,
         }
         rows.append(row)
     return rows
 
 
+def _advice(cell: _Cell, baseline: str, pairs: list[np.ndarray]) -> str:
+    """What it would take to settle a difference whose interval holds zero."""
+    seeds = seeds_needed(pairs)
+    needed = f"about {seeds} seeds" if seeds else "more test images, since 100 seeds would not do"
+    layer = f" at layer {cell.settings['layer']}" if "layer" in cell.settings else ""
+    return escape(f"{cell.label}{layer} against {baseline} on {cell.settings['dataset']}, {needed}")
+
+
 def _difference(mean: float, half: float, seeds: int) -> str:
-    text = f"{mean:+.2f} [{mean - half:+.2f}, {mean + half:+.2f}]"
+    low, high = between(mean, half, -100, 100)
+    text = f"{mean:+.2f} [{low:+.2f}, {high:+.2f}]"
     if seeds == 1:
         text += "†"
     return f"**{text}**" if abs(mean) > half else text
@@ -236,6 +243,8 @@ def markdown(records: list[dict[str, Any]]) -> str:
             line.append(f"{row['paper']:.2f}" if row["paper"] else "")
     pairs = {pair: clear for row in rows for pair, clear in row["pairs"].items()}
     legend = (
+        "Top-1 is the percentage of images that are right, as a mean ± its standard deviation over "
+        "seeds. `cls` is the plain ViT. Layer is the number of blocks before a variant's own step. "
         "Differences are in points, with paired 95% intervals over seeds and images. "
         f"{sum(pairs.values())} of {len(pairs)} exclude zero (bold), counting each pair once; "
         f"with no real differences, about {0.05 * len(pairs):.1f} would."
@@ -243,6 +252,13 @@ def markdown(records: list[dict[str, Any]]) -> str:
     notes = [legend] if pairs else []
     if any(seeds == 1 for row in rows for *_, seeds in row["versus"].values()):
         notes.append("† One seed: the interval counts the images alone, and is too narrow.")
+    if widest := sorted((each for row in rows for each in row["advice"]), reverse=True)[:3]:
+        listed = "; ".join(text for _, text in widest)
+        notes.append(f"To settle the least certain differences, if they stay as large: {listed}.")
+    for cell in cells:
+        if cell.settings["variant"] == "auto" and cell.done:
+            chosen = " and ".join(sorted({run["variant"] for run in cell.done.values()}))
+            notes.append(f"On {escape(cell.settings['dataset'])}, auto chose {chosen}.")
     scored = {(c.settings["dataset"], run["images"]) for c in cells for run in c.done.values()}
     if len(scored) > len(dict(scored)):
         notes.append("Some runs on one data set were scored on other images, and are not paired.")
@@ -255,15 +271,26 @@ def markdown(records: list[dict[str, Any]]) -> str:
         for run in cell.runs
         if "failure" in run
     ]
-    return table(header, lines) + "".join(f"\n{note}\n" for note in notes)
+    text = table(header, lines) + "".join(f"\n{note}\n" for note in notes)
+    return text + group_report.markdown([_for_groups(cell, cells) for cell in cells])
+
+
+def _for_groups(cell: _Cell, cells: list[_Cell]) -> group_report.Model:
+    layers = {c.settings.get("layer") for c in cells if c.label == cell.label}
+    label = f"{cell.label} at layer {cell.settings['layer']}" if len(layers) > 1 else cell.label
+    baselines = {name: other.done for name, other in _baselines(cell, cells).items()}
+    return group_report.Model(cell.settings["dataset"], label, cell.done, baselines)
 
 
 def _csv(rows: list[dict[str, Any]]) -> list[list[Any]]:
     flat = []
     for row in rows:
-        fields = {key: value for key, value in row.items() if key not in ("versus", "pairs")}
+        fields = {
+            key: value for key, value in row.items() if key not in ("versus", "pairs", "advice")
+        }
         for name, (mean, half, _) in row["versus"].items():
-            for end, value in ("", mean), (" low", mean - half), (" high", mean + half):
+            low, high = between(mean, half, -100, 100)
+            for end, value in ("", mean), (" low", low), (" high", high):
                 fields[f"minus {name}{end}"] = value
         flat.append({k: round(v, 3) if isinstance(v, float) else v for k, v in fields.items()})
     columns = list(dict.fromkeys(key for fields in flat for key in fields))
@@ -323,7 +350,7 @@ def _typed(folders: list[Path]) -> list[dict[str, Any]]:
     for folder in folders:
         if not (folder / "predictions.csv").exists():
             raise UserError(f"{folder} is not the folder of a finished run.")
-        s = vars(Settings()) | run_folder.settings_in(folder)
+        s = vars(Settings()) | run_folder.require_settings(folder)
         record = {"settings": identity(s), "seed": s["seed"]}
         if any(record.items() <= other.items() for other in records):
             raise UserError(

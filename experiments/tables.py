@@ -16,6 +16,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,14 @@ import torch
 
 import data
 import train
-from experiments import report
-from support import console, flags, run_folder, seen
-from support.console import UserError
+from experiments import labels, report
+from support import commands, console, flags
+from support.errors import UserError, plain_errors
 from support.files import user_path
 from svdvit import InputError
 from train import Settings
 from weights_convert import SHAPE, look_up
+from workflow import defaults, origin, resuming, run_folder, splits
 
 MAX_RUNS = 10_000
 
@@ -54,7 +56,9 @@ class Run:
         return "-".join(str(w) for w in words if w is not None) + f"-seed{self.values['seed']}"
 
     def flags(self, root: Path) -> list[str]:
-        return console.flags({**self.given, "out": root / self.name, "resume": True})
+        # Without a named data set, --resume would refuse to start a new run.
+        given = {"dataset": self.values["dataset"]} | self.given
+        return commands.flags({**given, "out": root / self.name, "resume": True})
 
 
 def expand(
@@ -69,6 +73,7 @@ def expand(
         raise UserError(f"{path}: runs must be a list of lines like `- {{variant: cls}}`.")
     typed = flags.recipe(Settings, config) if config else {}
     runs: dict[str, Run] = {}
+    plans = []
     for entry in ({**grid, **entry} for entry in entries):
         recipe = flags.recipe(Settings, str(entry.pop("config"))) if "config" in entry else {}
         recipe |= typed
@@ -87,7 +92,8 @@ def expand(
             texts = dict(zip(entry, cell, strict=True), seed=seed)
             own = flags.convert(Settings, texts, f"{path}: ")
             given = recipe | own | overrides
-            run = Run(given, train.decide(given, weights)[0], dict(marks))
+            plans.append(defaults.decide(Settings, given, weights))
+            run = Run(given, defaults.without_choice(plans[-1]), dict(marks))
             # The paper's figure belongs to one data set, variant and layer.
             known = run.identity.keys() & own.keys() & set(report.ALWAYS)
             if figure and all(own[name] == run.values[name] for name in known):
@@ -95,10 +101,10 @@ def expand(
             if run.name not in runs or run.marks["paper"]:
                 runs[run.name] = run
     problems = []
-    for run in runs.values():
+    for plan in plans:
         try:
-            Settings(**run.values)
-            return list(runs.values())  # Runs that can't work will show as failures.
+            Settings(**plan.values)
+            return list(runs.values())  # One can work. Any that can't will show as failures.
         except (UserError, InputError) as error:
             problems.append(str(error))
     raise UserError(problems[0] if problems else f"{path} holds no runs.")
@@ -121,36 +127,58 @@ def _share() -> tuple[int, int]:
     return task * number("WORLD_SIZE", 1) + number("RANK", 0), tasks * number("WORLD_SIZE", 1)
 
 
-def _refuse_older(runs: list[Run], root: Path) -> None:
-    """Runs from before a change must not be averaged or paired with runs from after it."""
+def _older(runs: list[Run], root: Path) -> tuple[dict[Path, str], list[Path]]:
+    """Runs from before a change must not be averaged or paired with runs from after it. Return
+    those that a change may have affected, with the causes, and those whose variant was edited."""
 
     @functools.cache
     def photos(dataset: str, data_dir: str, tuning: bool) -> dict[str, str]:
         whole, test = data.load(dataset, data_dir)
         return whole.by_name() | (test.by_name() if test and not tuning else {})
 
-    def read(path: Path) -> dict[str, Any]:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-
-    origin, older = functools.cache(train.origin), []
+    hashes, older, edited = functools.cache(origin.of), {}, []
     for run in runs:
         folder, s = root / run.name, run.values
-        if (folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists():
-            then = read(folder / "origin.json")
-            now = photos(s["dataset"], s["data_dir"], s["val_fraction"] > 0)
-            causes = [f"the {n}" for n, new in origin(s["weights"]).items() if then.get(n) != new]
-            used = {name: s[name] for name in s.keys() - report.ignored(s["variant"])}
-            causes += [train.changes(run_folder.settings_in(folder), used)]
-            if changed := seen.differences(read(folder / "photos.json") or now, now):
+        if not ((folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists()):
+            continue
+        stored = vars(Settings()) | run_folder.require_settings(folder)
+        then, now = run_folder.origin_in(folder), hashes(stored["variant"], s["weights"], train)
+        if then.get("variant", now["variant"]) != now["variant"]:
+            edited.append(folder)
+            continue
+        causes = [f"the {name}" for name in ("code", "weights") if then.get(name) != now[name]]
+        used = {name: s[name] for name in s.keys() - labels.ignored(s["variant"])}
+        causes += [resuming.changes(stored, used)]
+        if (folder / "photos.json").exists():
+            before = json.loads((folder / "photos.json").read_bytes())
+            present = photos(s["dataset"], s["data_dir"], s["val_fraction"] > 0)
+            if changed := splits.differences(before, present):
                 causes += [f"the photos ({changed})"]
-            if any(causes):
-                older.append(f"{folder} ran before a change: {'; '.join(filter(None, causes))}")
-    if older:
-        console.say("\n".join(older))
+        if any(causes):
+            older[folder] = "; ".join(filter(None, causes))
+    return older, edited
+
+
+def _set_aside_older(runs: list[Run], mine: list[Run], args: argparse.Namespace) -> None:
+    """Runs that we do again move to older/, so nothing is lost. An edit to a variant surely calls
+    for that. After any other change, only the user knows whether it is worth the time."""
+    older, again = _older(runs, args.out)
+    if args.redo_older:
+        again += older
+    elif older and not args.reuse_older:
+        console.say("\n".join(f"{path} ran before a change: {why}" for path, why in older.items()))
         raise UserError(
-            f"{len(older)} runs, listed above, are older than a change. Delete their folders, or "
-            "choose another --out. If it can't have changed their results, add --reuse-older."
+            f"{len(older)} runs, listed above, are older than a change. Add --redo-older to run "
+            "them again, or --reuse-older if it can't have changed their results."
         )
+    if again and args.report_only:
+        raise UserError(f"{again[0]} must be run again after a change. Leave out --report-only.")
+    ours = [args.out / run.name for run in mine if args.out / run.name in again]
+    for folder in ours:
+        (args.out / "older").mkdir(exist_ok=True)
+        folder.rename(args.out / "older" / f"{folder.name}-{time.time_ns()}")
+    if ours:
+        console.say(f"Redoing {len(ours)} runs. Their old folders are in {args.out / 'older'}")
 
 
 def _carry_out(run: Run, root: Path) -> None:
@@ -169,7 +197,10 @@ def _carry_out(run: Run, root: Path) -> None:
     if code:
         last = (folder / "log.txt").read_text("utf-8", "replace").strip().rpartition("\n")[2]
         (folder / "failed.txt").write_text(f"exit status {code}: {last}", "utf-8")
-        print(f"failed: {run.name}: {last}", file=sys.stderr)
+        console.say(f"failed: {run.name}: {last}")
+    else:
+        top1 = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])["top1"]
+        console.say(f"{labels.label(run.values)}, seed {run.values['seed']}: top-1 {top1:.2f}%")
 
 
 def _records(runs: list[Run], root: Path) -> list[dict[str, Any]]:
@@ -194,7 +225,7 @@ def _would_lose(records: list[dict[str, Any]], path: Path) -> bool:
     return lost and len(finished) < len(records)
 
 
-@console.plain_errors(InputError)
+@plain_errors(InputError)
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description="Run a grid of train.py settings, and report it.",
@@ -209,23 +240,23 @@ def main(argv: list[str] | None = None) -> None:
     add("--dry-run", action="store_true", help="only print the commands (default: off)")
     add("--report-only", action="store_true", help="report what has finished (default: off)")
     add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
-    add("--reuse-older", action="store_true", help="runs from before a change (default: refuse)")
+    older = parser.add_mutually_exclusive_group().add_argument
+    older(
+        "--reuse-older", action="store_true", help="keep runs from before a change (default: stop)"
+    )
+    older("--redo-older", action="store_true", help="run those again (default: stop)")
     add("--config", help="a recipe, which the grid's own keys beat (default: the grid's)")
     args, rest = parser.parse_known_args(argv)
     runs = expand(args.grid, args.seeds, flags.given(Settings, rest, {}), args.config)
     if args.dry_run:
-        print("\n".join(console.command("train", *run.flags(args.out)) for run in runs))
+        print("\n".join(commands.command("train", *run.flags(args.out)) for run in runs))
         return
 
     index, processes = _share()
     mine = [] if args.report_only else runs[index::processes]
-    if not args.reuse_older:
-        _refuse_older(runs, args.out)
+    _set_aside_older(runs, mine, args)
     if finished := [run for run in mine if (args.out / run.name / "predictions.csv").exists()]:
-        console.say(
-            f"Reusing {len(finished)} of {len(mine)} runs, which have finished. To redo them, "
-            f"delete their folders in {args.out}, or choose another --out."
-        )
+        console.say(f"Reusing {len(finished)} of {len(mine)} runs, which have finished")
     for number, run in enumerate(mine, 1):
         folder = args.out / run.name
         if not (folder / "predictions.csv").exists():
@@ -243,6 +274,7 @@ def main(argv: list[str] | None = None) -> None:
         else:
             report.write(records, stem)
     console.show(report.markdown(records))
+    console.say(f"The report is in {stem}.md, with its .csv, .png and .jsonl beside it")
     # torchrun kills every process once one fails, so under it failures show in the report alone.
     if any("failure" in record for record in records) and "LOCAL_RANK" not in os.environ:
         raise UserError("some runs failed: see the report. The same command tries them again.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import pictures
-from support.console import plain_errors
+from support.errors import plain_errors
 from support.files import atomic, user_path
 
 PAGE = Path(__file__).parent.parent / "docs" / "tutorial.md"

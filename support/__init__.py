@@ -1,1 +1,2 @@
-"""The chores beneath the six scripts, one to a file. They import no script."""
+"""Chores that any program might have, one to a file. They take paths, lists, dictionaries and
+tensors, and import none of the six scripts."""

@@ -1,70 +1,34 @@
-"""The frozen blocks' output on disk: a file for each photo, named by the hash of its contents.
+"""Arrays on disk that save us from computing them again, with a file for each.
 
-A stale cache is the worst kind of bug, since it gives plausible numbers. So the files' folder is
-named by a hash of all else that the tokens depend on. That can't cover every edit to the model, so
-each folder also holds the tokens of one fixed picture, the probe, which must come out the same.
+Each file ends in a checksum, so a damaged one counts as missing and is computed again.
 """
 
-import hashlib
-import shutil
-from itertools import count
+import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
-from support import photo_files, shapes
-from support.console import say
-from support.files import atomic, hash_code, user_path
+from support.files import atomic
 
-PROBE = shapes.draw_shape(0)[0]
 WAY_OUT = "Make room for the cache, or use --cache-dir or --no-cache."
 
 
-class Tokens(Dataset):
-    """Stands in for a dataset of the photos with these `hashes` and `labels`."""
-
-    def __init__(self, folder: Path, probe: Tensor, hashes: list[str], labels: list[int]) -> None:
-        self.folder, self.shape, self.hashes, self.labels = folder, probe.shape, hashes, labels
-
-    def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, int]:
-        tokens = np.fromfile(self.folder / self.hashes[key[0]], np.float32)
-        return torch.from_numpy(tokens).view(self.shape), self.labels[key[0]]
-
-    def missing(self) -> list[int]:
-        """The photos to compute, if there is room for them. Copies count once."""
-        size = 4 * self.shape.numel()
-        paths = {self.folder / each: index for index, each in enumerate(self.hashes)}
-        absent = [i for at, i in paths.items() if not at.exists() or at.stat().st_size != size]
-        needed = f"{len(absent):,} photos' tokens, {len(absent) * size / 1e9:.2f} GB,"
-        if shutil.disk_usage(self.folder).free < len(absent) * size:
-            raise OSError(f"{needed} don't fit in {self.folder}. {WAY_OUT}")
-        if absent:
-            say(f"Caching {needed} in {self.folder}")
-        return absent
-
-    def store(self, index: int, tokens: Tensor) -> None:
-        write(self.folder / self.hashes[index], tokens)
+def write(path: Path, array: np.ndarray) -> None:
+    content = array.tobytes()
+    with atomic(path, WAY_OUT, flush=False) as file:
+        file.write(content + zlib.crc32(content).to_bytes(4, "little"))
 
 
-def write(path: Path, tokens: Tensor) -> None:
-    with atomic(path, WAY_OUT) as file:
-        file.write(tokens.cpu().numpy().tobytes())
+def read(path: Path, dtype: type) -> np.ndarray | None:
+    """The file's numbers in one row, or None if it is missing or damaged."""
+    if not path.is_file():
+        return None
+    raw = np.fromfile(path, np.uint8)
+    if len(raw) <= 4 or zlib.crc32(raw[:-4].data) != int.from_bytes(raw[-4:].data, "little"):
+        return None
+    return raw[:-4].view(dtype)
 
 
-def folder_for(root: str, code: Any, recipe: Any, weights: Any, probe: Tensor) -> Path:
-    """The folder for this code, recipe and weights whose probe is ours, up to rounding."""
-    digest = hashlib.sha256(repr([hash_code(photo_files, shapes, *code), recipe]).encode())
-    for tensor in weights:
-        digest.update(tensor.detach().cpu().contiguous().numpy().data)
-    numbers, ours = count(1), probe.cpu().numpy().ravel()
-    while True:
-        path = user_path(root) / f"{digest.hexdigest()[:24]}-{next(numbers)}" / "probe"
-        if not path.exists():
-            write(path, probe)
-        theirs = np.fromfile(path, np.float32)
-        if theirs.size == ours.size and np.allclose(theirs, ours, 1e-4, 1e-4, equal_nan=True):
-            return path.parent
+def reread(path: Path, dtype: type, count: int) -> np.ndarray:
+    """The numbers of a file that `read` has already checked."""
+    return np.fromfile(path, dtype, count)

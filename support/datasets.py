@@ -8,8 +8,9 @@ from typing import Any
 from torchvision import datasets
 
 from support import download, shapes
-from support.console import UserError, note, some
-from support.layouts import Rows, class_folders, csv_advice, read_folder, row
+from support.console import note, some
+from support.errors import UserError
+from support.image_folders import Rows, class_folders, csv_advice, read_folder, row
 
 OFFICIAL = {  # classes, training images, test images
     "cub": (200, 5994, 5794),
@@ -20,20 +21,20 @@ OFFICIAL = {  # classes, training images, test images
 }
 NAMES = (*OFFICIAL, "shapes")
 Found = tuple[list[str], Rows, Rows]  # the classes, the training images and any test images
-MARKS = {  # the folders that could pass for a user's own, each with a file that only it has
+MARKS = {  # A user may mistake these folders for their own. Each is known by one of its files.
     "cub": ("CUB_200_2011", "image_class_labels.txt"),
     "aircraft": ("fgvc-aircraft-2013b", "data/variants.txt"),
     "cars": ("stanford_cars", "devkit/cars_meta.mat"),
     "food101": ("food-101", "meta/train.json"),
 }
-ARCHIVES = {  # the folder that each unpacks to: its address, and its md5 if one is published
+ARCHIVES = {  # the folder that each unpacks to: its address, and its md5
     "CUB_200_2011": (
         "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
         "97eceeb196236b17998738112f37df78",
     ),
     "fgvc-aircraft-2013b": (
         "https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz",
-        None,
+        "d4acdd33327262359767eeaa97a4f732",
     ),
     "food-101": (
         "http://data.vision.ee.ethz.ch/cvl/food-101.tar.gz",
@@ -88,6 +89,18 @@ def read(dataset: str, data_dir: str | Path) -> Found:
     return classes, train, test
 
 
+def class_numbers(names: list[str], labels: list[str], classes: list[str]) -> list[int]:
+    """The place of each photo's label in `classes`."""
+    number = {name: i for i, name in enumerate(classes)}
+    for name, label in zip(names, labels, strict=True):
+        if label not in number:
+            raise UserError(
+                f"{name} is of class {label!r}, which is not among the training classes. "
+                "Rename or remove its folder."
+            )
+    return [number[label] for label in labels]
+
+
 def wrong_classes(dataset: str, classes: list[str], expected: int) -> str:
     return (
         f"expected {expected or 'at least 2'} classes, but {dataset} has {len(classes)}: "
@@ -96,7 +109,7 @@ def wrong_classes(dataset: str, classes: list[str], expected: int) -> str:
 
 
 def test_split(dataset: str, names: list[str]) -> str:
-    """In words, where a data set's own test images are."""
+    """Say where a data set's own test images are."""
     if dataset in NAMES:
         return f"the test split of {dataset}"
     return f"those in {Path(dataset, names[0].partition('/')[0])}"

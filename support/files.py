@@ -1,12 +1,8 @@
-"""Hashing files, and writing them so that no kill or full disk can leave half of one."""
+"""Writing files so that a kill or a full disk never leaves half of one."""
 
-import ast
 import csv
-import hashlib
-import inspect
 import io
 import os
-import textwrap
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,16 +10,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
 
-import numpy as np
-
 
 def user_path(text: str | Path) -> Path:
-    """A shell leaves ~ as it is in quotes, after `--flag=`, and always on Windows."""
+    """Expand ~, which a shell leaves alone in quotes, after `--flag=`, and on Windows."""
     return Path(os.path.expanduser(text))
 
 
 def rename(old: Path, new: Path) -> None:
-    """Windows refuses while another program, such as a virus scanner, has either one open."""
+    """Rename, with retries: Windows refuses while a virus scanner has either file open."""
     for seconds in (0.1, 0.5, 1, 2, 4, 8):
         with suppress(PermissionError):
             return os.replace(old, new)
@@ -32,15 +26,19 @@ def rename(old: Path, new: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path, advice: str = "Fix that, and try again.") -> Iterator[BinaryIO]:
-    """Write a draft beside `path`, and give it that name only once it is whole."""
+def atomic(
+    path: Path, advice: str = "Fix that, and try again.", flush: bool = True
+) -> Iterator[BinaryIO]:
+    """Write a draft beside `path`, and give it that name only once it is whole. With `flush`, we
+    wait until it is on the disk, so that it also survives a power cut."""
     draft = path.with_name(f"{path.name}.{uuid4().hex[:8]}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(draft, "w+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if flush:
+                file.flush()
+                os.fsync(file.fileno())
         rename(draft, path)
     except (OSError, RuntimeError) as error:
         # torch.save hides whatever stopped it, a full disk or Ctrl-C, behind a RuntimeError.
@@ -68,23 +66,3 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") 
         csv.writer(table, lineterminator=newline).writerows(map(cell, row) for row in rows)
         text = table.getvalue()
         file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
-
-
-def hash_of(source: Any) -> str:
-    """Of a file's contents, an array of pixels, or a drawn shape's seed."""
-    if not isinstance(source, Path):
-        return hashlib.sha256(np.array(source).tobytes()).hexdigest()[:32]
-    digest = hashlib.sha256()
-    with open(source, "rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()[:32]
-
-
-def hash_code(*parts: Any) -> str:
-    """Of some modules' or functions' source, apart from its comments, docstrings and layout."""
-    tree = ast.parse("\n".join(textwrap.dedent(inspect.getsource(part)) for part in parts))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = node.body[1:] if ast.get_docstring(node) else node.body
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:32]

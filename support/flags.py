@@ -1,7 +1,7 @@
 """A dataclass's fields as flags and YAML keys.
 
-Both arrive as text and go through `convert`, so they accept the same spellings, and YAML can't
-make `1e-4` a string or a folder named `no` a boolean.
+Both arrive as text and go through `convert`, so they accept the same spellings. We don't let YAML
+guess the types, because it would read `1e-4` as a string, and a folder named `no` as a boolean.
 """
 
 import argparse
@@ -17,15 +17,15 @@ from typing import Any, NoReturn, get_args
 
 import yaml
 
-from support.console import UserError
+from support.errors import UserError
 
-MAX_YAML_BYTES = 1_000_000  # also once its aliases are written out
+MAX_YAML_BYTES = 1_000_000  # The limit also holds for a file whose aliases have been expanded.
 MAX_YAML_DEPTH = 20
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 Choices = Mapping[str, Sequence[str]]
 HOME = Path(__file__).parent.parent  # where configs/ lies
-FIRST = ("dataset", "out", "variant", "layer", "weights", "epochs", "resume")  # in --help
+FIRST = ("dataset", "out", "variant", "layer", "weights", "epochs", "resume")  # --help's top
 LINE = r"^    (?:# -- (.*) --|(\w+): .*?(?:  # (.*))?)$"  # a title, or a field and its comment
 SWITCH, VALUE = {"action": argparse.BooleanOptionalAction}, {"metavar": "X"}
 
@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def given(schema: type, argv: list[str] | None, choices: Choices) -> dict[str, Any]:
-    """Only the values that a command line and its YAML file name, with that file as "config"."""
+    """The values that a command line and its YAML file set. The file's name is under "config"."""
     flags = vars(parser(schema, choices).parse_args(argv))
     path = flags.pop("config", None)
     return (recipe(schema, path) if path else {}) | convert(schema, flags)
@@ -124,14 +124,14 @@ def read_yaml(name: str | Path) -> dict[str, Any]:
         mapping = {}
         for key_node, value_node in node.value:
             key = str(plain(key_node, depth + 1)).replace("-", "_")
-            if key in mapping:  # Which of the two was meant?
+            if key in mapping:  # YAML would keep the last value, which may not be the intended one.
                 raise yaml.YAMLError(f"{key} is set again on line {key_node.start_mark.line + 1}")
             mapping[key] = plain(value_node, depth + 1)
         return mapping
 
     try:
         root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
-        if not isinstance(root, yaml.MappingNode):  # An empty file too: it would start 50 epochs.
+        if not isinstance(root, yaml.MappingNode):  # An empty file is refused too.
             raise UserError(f"{name} must hold lines like `epochs: 10`.")
         return plain(root, 0)
     except RecursionError:

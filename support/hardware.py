@@ -3,14 +3,33 @@
 import multiprocessing
 import os
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from support.console import UserError, note
+from support.console import note, say
+from support.errors import UserError
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 Forward = Callable[[Tensor], Tensor]
+
+
+class Machine(NamedTuple):
+    device: torch.device
+    precision: str
+
+
+def for_training(settings: dict[str, Any]) -> Machine:
+    """The device and the precision that a run's settings ask for."""
+    device, precision = pick_device(settings["device"]), settings["precision"]
+    if precision == "float16" and device.type == "mps":  # PyTorch 2.7's loss scaler needs float64.
+        raise UserError("--precision float16 can't train on Apple's GPU. Use float32 or bfloat16.")
+    precision = native_precision(device) if precision == "auto" else precision
+    say(f"Computing on {device} in {precision}")
+    if device.type == "cpu" and settings["weights"] != "none" and not settings["freeze"]:
+        note("on a CPU, training every block can take days. The recipes in configs/ take minutes.")
+    return Machine(device, precision)
 
 
 def pick_device(name: str) -> torch.device:
@@ -61,15 +80,19 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, half, enabled=precision != "float32")
 
 
-def running(forward: Forward, device: torch.device, precision: str) -> Forward:
-    """`forward` under `autocast`, from inputs anywhere to float32 results on the device."""
+def with_autocast(forward: Forward, device: torch.device, precision: str) -> Forward:
+    """Wrap `forward` to move its input to the device, use `autocast`, and return float32."""
 
     def run(x: Tensor) -> Tensor:
         with autocast(device, precision):
-            # On Apple's GPU, a copy that doesn't wait can read memory that has been freed.
-            return forward(x.to(device, non_blocking=device.type == "cuda")).float()
+            return forward(move(x, device)).float()
 
     return run
+
+
+def move(x: Tensor, device: torch.device) -> Tensor:
+    """Copy without waiting, but only on CUDA: on Apple's GPU, that can read freed memory."""
+    return x.to(device, non_blocking=device.type == "cuda")
 
 
 def pick_workers(workers: int | None, device: torch.device) -> int:

@@ -1,11 +1,13 @@
-"""Limits on a run. Past these, a value is surely a slip, or would fill the memory."""
+"""The values that each setting may have. Any other is a typing error or would fill the memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from support.console import UserError
+from support.errors import UserError
+from support.hardware import PRECISIONS
 
 MAX_PARAMETERS = 5_000_000_000
+CHOICES = {"optimizer": ("adam", "sgd"), "precision": ("auto", *PRECISIONS)}
 RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "above 0": (lambda x: x > 0, "epochs batch_size micro_batch save_every eval_every lr head_lr"),
     "0 or more": (lambda x: x >= 0, "warmup_epochs weight_decay freeze"),
@@ -22,8 +24,8 @@ RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def check(values: dict[str, Any], choices: Mapping[str, Sequence[str]]) -> None:
-    listed = {f"one of {', '.join(words)}": (words.__contains__, n) for n, words in choices.items()}
+def check(values: dict[str, Any]) -> None:
+    listed = {f"one of {', '.join(words)}": (words.__contains__, n) for n, words in CHOICES.items()}
     for rule, (holds, names) in (RULES | listed).items():
         for name in names.split():
             if values[name] is not None and not holds(values[name]):
@@ -34,7 +36,7 @@ def check(values: dict[str, Any], choices: Mapping[str, Sequence[str]]) -> None:
 
 
 def check_size(c: dict[str, Any], head: int) -> None:
-    """`c` has the model's shape, and `head` the parameters of its head."""
+    """Refuse a huge model before building it. `c` has its shape, and `head` its head's size."""
     blocks = c["depth"] * (4 + 2 * c["mlp_ratio"]) * c["dim"] ** 2
     body = blocks + 3 * c["patch_size"] ** 2 * c["dim"]
     if body + head > MAX_PARAMETERS:
@@ -44,13 +46,4 @@ def check_size(c: dict[str, Any], head: int) -> None:
         raise UserError(
             f"this model would have {body + head:,} parameters, and the limit is "
             f"{MAX_PARAMETERS:,}. {advice}"
-        )
-
-
-def check_skips(losses: list[float | None], steps: int) -> None:
-    """Twenty skipped batches in a row stop a run. float16's scale may need about ten to settle."""
-    if losses[-20:].count(None) == (most := min(20, steps)):
-        raise UserError(
-            f"{most} batches in a row had a loss or gradient that is not finite. Start a new run, "
-            "in another --out, with a lower --lr or with --precision float32."
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from support.console import UserError
+from support.errors import UserError
 
 with suppress(ImportError):
     import pillow_heif

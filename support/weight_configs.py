@@ -1,4 +1,4 @@
-"""The shape and the range of pixels that some weights need, by the config files beside them."""
+"""The model's shape and pixel range that some weights need, and whether the user's agree."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from support.console import UserError
+from support.errors import UserError
 
 TIMM = {  # the width and the heads of timm's sizes
     "tiny": (192, 3),
@@ -21,7 +21,7 @@ Pixels = tuple[Any, Any] | None  # each channel's mean and std, to be taken off 
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A null counts as absent."""
+    """A config file's keys, without those whose value is null. A missing file has none."""
     try:
         content = dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
@@ -43,7 +43,7 @@ def read_configs(folder: Path) -> tuple[dict[str, Any], Pixels]:
         dim, heads = TIMM.get(architecture.partition("_")[2].partition("_")[0], (None, None))
         shape["dim"] = timm.get("embed_dim", config.get("num_features", dim))
         shape["heads"] = timm.get("num_heads", heads)
-    for key, value in (config | timm).items():  # These change the model, but none of its names.
+    for key, value in (config | timm).items():  # The tensors' names would not reveal these.
         swapped = key in ("hidden_act", "act_layer", "norm_layer", "mlp_layer", "block_fn")
         swapped = swapped and value not in (None, "gelu", "layernorm")
         sides = set(re.findall(r"\d+", str(value))[-2:])
@@ -72,3 +72,34 @@ def pixel_range(folder: Path, timm: dict[str, Any]) -> Pixels:
         f"the config files in {folder} give image_mean {stated[0]}, image_std {stated[1]} and "
         f"rescale_factor {factor}. Give numbers for all three, for red, green and blue."
     )
+
+
+def check_stated(source: str, measured: dict[str, Any], stated: dict[str, Any]) -> None:
+    """A config file that contradicts the tensors must belong to other weights."""
+    for name, value in measured.items():
+        if stated.get(name, value) not in (value, [value, value]):  # A patch has two sides.
+            raise UserError(
+                f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
+                "Put the weights in a folder of their own, with their own config files."
+            )
+
+
+def complete_shape(
+    source: str, known: dict[str, Any], asked: dict[str, Any], usual: dict[str, Any]
+) -> dict[str, Any]:
+    """The shape that is `known` of some weights, completed by what the user has `asked` for, and
+    then by the `usual` shape. Asking for something that contradicts the weights is an error."""
+    for name, value in known.items():
+        # Any norm_eps fits, so the user may choose another. The usual one is not such a choice.
+        chosen = name == "norm_eps" and asked.get(name) != usual[name]
+        if asked.get(name, value) != value and not chosen:
+            raise UserError(
+                f"the {source} weights have {name} {value}, not {asked[name]}, so they "
+                "don't fit. Leave that setting out, or use other --weights."
+            )
+    shape = known | {name: asked[name] for name in usual if name in asked}
+    if known and "heads" not in shape:
+        if shape["dim"] % 64:
+            raise UserError(f"nothing says how many heads {source} has. Give --heads.")
+        shape["heads"] = shape["dim"] // 64  # Nearly every published ViT has 64 numbers a head.
+    return usual | shape

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support.console import UserError
+from support.console import say
 from support.download import download
-from support.files import hash_of, user_path
+from support.errors import UserError
+from support.files import user_path
+from support.hashes import hash_file, hash_of
 
 # PAPER-SILENT: which ImageNet-21k weights. `in21k` is the ViT authors' own. The paper used timm,
 # whose default is the later `augreg`.
@@ -47,9 +49,12 @@ def locate(source: str) -> Path:
         raise FileNotFoundError(f"there is no weights file {source}. The names are {names}.")
     repository, sha256 = NAMED[source]
     path = Path(torch.hub.get_dir(), "checkpoints", repository.partition("/")[2] + ".safetensors")
+    if path.exists() and hash_file(path, "sha256") != sha256:
+        say(f"{path} is damaged, so it is downloaded again.")
+        path.unlink(missing_ok=True)
     if not path.exists():
         hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        download(f"{hub}/{repository}/resolve/main/model.safetensors", path, sha256)
+        download(f"{hub}/{repository}/resolve/main/model.safetensors", path, ("sha256", sha256))
     return path
 
 
@@ -60,8 +65,16 @@ def digest(source: str) -> str | None:
     return None
 
 
+def check_new(path: Path) -> None:
+    """Refuse a name that we should not write converted weights to."""
+    if path.exists():
+        raise FileExistsError(f"{path} exists. Remove it, or choose another --out.")
+    if path.suffix.lower() in (".safetensors", ".npz"):
+        raise UserError(f"we write PyTorch's format, not {path.suffix}. End --out in .pt.")
+
+
 def unwrapped(content: dict[str, Any], path: Path) -> dict[str, Tensor]:
-    """The tensors under their own names, less whatever a training script put around them."""
+    """The state dict, without the outer keys and the name prefixes that training scripts add."""
     for key in ("model", "state_dict", "teacher"):
         if isinstance(content.get(key), dict):
             content = content[key]
@@ -77,7 +90,7 @@ def unwrapped(content: dict[str, Any], path: Path) -> dict[str, Tensor]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    """None of the three readers can run code from the file."""
+    """Read any of the three formats, in a way that can't run code from the file."""
     try:
         if path.suffix.lower() == ".safetensors":
             return read_safetensors(path)
@@ -108,6 +121,6 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             begin, end = entry["data_offsets"]
             file.seek(start + begin)
             raw = torch.from_numpy(np.fromfile(file, np.uint8, end - begin))
-            kind = dtypes.get(entry["dtype"])  # Any other stays as bytes, to be refused by name.
+            kind = dtypes.get(entry["dtype"])  # Other types stay bytes, and the converter says so.
             tensors[name] = raw.view(kind).view(entry["shape"]) if kind else raw
     return tensors

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import re
@@ -6,19 +7,24 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import DEFAULT, Mock
 
 import pytest
 import torch
 from PIL import Image
 
 import data
+import evaluate
 import train
-from support import console, weight_files
+from support import commands, download, weight_files
 from support.flags import given
+from support.hardware import Machine
 from support.shapes import draw_shape
 from svdvit import Config, SVDViT
+from workflow import defaults
 
 ROOT = Path(__file__).parent.parent
+CPU = Machine(torch.device("cpu"), "float32")
 SMALL = {
     "image_size": 16,
     "patch_size": 4,
@@ -36,6 +42,7 @@ RECIPE = {
     "weights": "none",
     "augment": True,
     "crop": 0.875,
+    "min_steps": 0,
     "epochs": 2,
     "batch_size": 8,
     "lr": 3e-3,
@@ -77,28 +84,57 @@ def birds(*roots, count=10):
 
 
 def flags(dataset, out, **changes):
-    return console.flags({**RECIPE, "dataset": dataset, "out": out, **changes})
+    return commands.flags({**RECIPE, "dataset": dataset, "out": out, **changes})
 
 
 def run(dataset, out, **changes):
     return train.run(flags(dataset, out, **changes))
 
 
+def plan(argv):
+    return defaults.decide(train.Settings, given(train.Settings, argv, {}))
+
+
 def parse(argv):
     """The settings of the new run that these flags ask for."""
-    return train.Settings(**train.decide(given(train.Settings, argv, {}))[0])
+    return train.Settings(**plan(argv).values)
 
 
 def first_model(argv, classes="abc"):
     """The model that such a run starts from."""
-    values, weights = train.decide(given(train.Settings, argv, {}))
-    return train.new_model(
-        train.Settings(**values), weights, labelled(range(len(classes)), classes)
-    )
+    return train.new_model(plan(argv), labelled(range(len(classes)), classes))
+
+
+def stop_at(monkeypatch, when, error):
+    """Raise the error at that step, counted from now."""
+    steps = Mock(wraps=train.step, side_effect=[DEFAULT] * when + [error])
+    monkeypatch.setattr(train, "step", steps)
+
+
+def interrupted(argv, steps):
+    """Begin a run, and press Ctrl-C after so many steps."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, steps, KeyboardInterrupt())
+        train.run(argv)
+
+
+def as_json(capsys, *arguments):
+    capsys.readouterr()
+    evaluate.main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def rate(folder):
+    """Give every JPEG a rating, as a photo manager does: its bytes change, and no pixel."""
+    for path in Path(folder).rglob("*.jpg"):
+        content = path.read_bytes()
+        path.write_bytes(content[:2] + b"\xff\xfe\x00\x09rated 5" + content[2:])
 
 
 def labelled(labels, classes):
-    return data.Split(list(labels), list(labels), list(classes), [])
+    return data.Split(
+        list(labels), list(labels), list(classes), [f"{i}.jpg" for i in range(len(labels))]
+    )
 
 
 def held_out(out):
@@ -108,6 +144,7 @@ def held_out(out):
 def as_version_1(checkpoint):
     saved = torch.load(checkpoint)
     del saved["hashes"], saved["learned"], saved["origin"], saved["held_out"]["left_out"]
+    del saved["signatures"], saved["chosen"]
     torch.save(saved | {"version": 1}, checkpoint)
 
 
@@ -126,6 +163,28 @@ def fails(main, *arguments):
     message = stop.value.code
     assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
     return message
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that uses real photos or weights is left out unless `-m real` asks for it."""
+    for item in items:
+        if {"real_data", "real_weights"} & set(item.fixturenames):
+            item.add_marker("real")
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(request, monkeypatch):
+    """Any other test may reach only its own server, and sees none of the user's weights."""
+    if not request.node.get_closest_marker("real"):
+        urlopen = download.urlopen
+
+        def only_loopback(address, **options):
+            assert address.full_url.startswith("http://127.0.0.1:"), "this test needs `real`"
+            return urlopen(address, **options)
+
+        monkeypatch.setattr(download, "urlopen", only_loopback)
+        monkeypatch.setenv("TORCH_HOME", "no weights here")
 
 
 @pytest.fixture(autouse=True)
@@ -152,16 +211,14 @@ def real_data():
     return folder.resolve()
 
 
-def weights_or_skip(name):
-    try:
-        return weight_files.locate(name)
-    except OSError as error:
-        pytest.skip(f"the pretrained weights are out of reach: {error}")
+def weights_file(name):
+    """A wrong address or checksum fails the test."""
+    return weight_files.locate(name)
 
 
 @pytest.fixture(scope="session")
 def real_weights():
-    return weights_or_skip("in21k")
+    return weights_file("in21k")
 
 
 @pytest.fixture

@@ -70,7 +70,9 @@ def main(release):
         expected[name] = logits(name)
 
     train.main(f"{RECIPE} {HALF[release]} --out whole".split())
-    expected["half, when finished"] = logits("whole")
+    # A later release may fit another temperature, so these are the logits before that.
+    temperature = load_checkpoint("whole/ckpt.pt")[1].get("temperature", 1)
+    expected["half, when finished"] = (temperature * torch.tensor(logits("whole"))).tolist()
     seed = torch.manual_seed
 
     def stop_before_the_third_epoch(number):

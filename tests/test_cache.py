@@ -9,20 +9,26 @@ from unittest.mock import DEFAULT, Mock
 
 import pytest
 import torch
-from conftest import RECIPE, run, small_model
+from conftest import CPU, RECIPE, run, small_model
 
 import data
 import svdvit
 import train
-from support.files import hash_code
+from support.hashes import hash_code
 from support.shapes import draw_shape
 from svdvit import load_checkpoint, to_tensor
+from workflow import token_cache
 
 
 def cached(photos, model=None, freeze=2, precision="float32", crop=1.0, banner=0):
     split = replace(data.load(str(photos))[0], banner=banner)
-    s = train.Settings(**RECIPE | {"freeze": freeze, "crop": crop})
-    return train.cached_tokens(s, model or small_model(), data.Photos(split, 16, crop), precision)
+    s, machine = (
+        vars(train.Settings(**RECIPE)) | {"freeze": freeze},
+        CPU._replace(precision=precision),
+    )
+    return token_cache.cached_tokens(
+        s, model or small_model(), data.Photos(split, 16, crop), machine
+    )
 
 
 def written():
@@ -35,7 +41,15 @@ def contents(tokens):
 
 @pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("bfloat16", 2e-2)])
 @pytest.mark.parametrize(
-    "variant, freeze", [("spc", 2), ("spc+ssva+idrsvd", 1), ("cls8", 3), ("subspace", 3)]
+    "variant, freeze",
+    [
+        ("spc", 2),
+        ("spc+ssva+idrsvd", 1),
+        ("cls8", 3),
+        ("subspace", 3),
+        ("foreground", 3),
+        ("central", 1),
+    ],
 )
 def test_cached_and_uncached_runs_agree(photos, variant, freeze, precision, tolerance):
     logits = []
@@ -73,6 +87,11 @@ def test_whatever_changes_the_tokens_changes_the_folder(photos):
     nudged[0].blocks[1].mlp.fc2.bias.data[0] += 1e-3
     nudged[1].cls_token.data += 1e-3
     models = [*nudged, small_model(heads=3), small_model(norm_eps=0.1), small_model(variant="cls8")]
+    models += [
+        small_model(variant=v, layer=1, patch_share=share)
+        for v in svdvit.SELECTIONS
+        for share in (0.25, 0.5)
+    ]
     changes = [
         {},
         {"freeze": 1},
@@ -93,11 +112,52 @@ def test_a_changed_image_is_noticed_whatever_its_date(photos):
     assert not after[0].equal(before[0]) and after[1:].equal(before[1:])
 
 
-def test_a_cut_file_is_computed_again(photos):
+@pytest.mark.parametrize("name", ["a photo's", "probe"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[:1000],
+        lambda b: bytes(len(b)),
+        lambda b: b[:99] + bytes([b[99] ^ 1]) + b[100:],
+        lambda b: b"",
+    ],
+)
+def test_a_damaged_file_is_computed_again(photos, damage, name):
     tokens = cached(photos)
-    whole = contents(tokens)
-    os.truncate(tokens.folder / tokens.hashes[3], 1000)
-    assert contents(cached(photos)).equal(whole)
+    whole, path = contents(tokens), tokens.folder / (name if name == "probe" else tokens.hashes[3])
+    path.write_bytes(damage(path.read_bytes()))
+    torch.testing.assert_close(contents(cached(photos)), whole, atol=1e-6, rtol=0)
+
+
+def test_a_photo_that_is_edited_during_the_filling_spoils_no_file(photos, monkeypatch):
+    path, read = photos / "wren" / "6.png", data.photo_files.decode
+    original = path.read_bytes()
+
+    def editing(*arguments):
+        draw_shape(99)[0].save(path)
+        return read(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="6.png"):
+        patch.setattr(data.photo_files, "decode", editing)
+        cached(photos)
+    path.write_bytes(original)
+    images = contents(data.Photos(data.load(str(photos))[0], 16, 1.0))
+    torch.testing.assert_close(contents(cached(photos)), small_model().inspect(images, 2).tokens)
+
+
+def test_a_full_cache_starts_no_loader(photos, monkeypatch):
+    cached(photos)
+    monkeypatch.setattr(data, "Loader", Mock(side_effect=AssertionError))
+    assert len(contents(cached(photos))) == 21
+
+
+def test_a_frozen_readout_is_computed_once_for_each_photo(photos, monkeypatch):
+    sizes, describe = [], svdvit.Whitened.describe
+    monkeypatch.setattr(
+        svdvit.Whitened, "describe", lambda self, x: sizes.append(len(x)) or describe(self, x)
+    )
+    run(photos, "run", variant="whitened", freeze=3, augment=False, min_steps=50)
+    assert sum(sizes) == 21
 
 
 def test_simultaneous_writers_leave_only_whole_files(photos):
@@ -179,3 +239,10 @@ def test_a_comment_is_no_change_to_the_code(monkeypatch):
     plain = hash_code("def f():\n return 1")
     assert plain == hash_code('"A."\ndef f():\n    "B."\n    return (1)  # C.')
     assert plain != hash_code("def f():\n return 2")
+
+
+def test_the_hash_of_some_code_is_the_same_in_every_python(monkeypatch):
+    """Python 3.10, 3.11, 3.12 and 3.13 all gave this. Their `ast.unparse` and `ast.dump` differ."""
+    monkeypatch.setattr("inspect.getsource", str)
+    code = "def f(x):\n for a, b in x:\n  c, d = f'{a!r:{b}} {x[\"k\"]}', ''\nclass A: pass"
+    assert hash_code(code) == "46cf06676ac9bc4f5280f9449de72548"

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageOps
 from torchvision import transforms
 
 import data
-from support.files import hash_of
+from support.hashes import hash_of
 from support.shapes import draw_shape
 from svdvit import center_crop, load_checkpoint, preprocess, to_tensor
 

@@ -1,20 +1,24 @@
 """What a run gets when nothing says otherwise, and that it is good."""
 
+import random
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import SMALL, first_model, parse, run, weights_or_skip
+from conftest import CPU, SMALL, as_json, first_model, parse, plan, run, weights_file
 from PIL import Image, ImageDraw
 
 import data
 import train
-from support import console
+from support import commands
 from svdvit import VARIANTS, load_checkpoint
 from train import Settings
+from workflow import defaults, token_cache
 
+HEAD_ONLY = defaults.for_variant("cls", 11, 12, 12)
 QUICK = ["--config", "configs/quick.yaml"]
 
 
@@ -29,27 +33,62 @@ def test_the_papers_data_and_variants_get_exactly_its_recipe(dataset, variant):
     assert parse(["--dataset", dataset, "--variant", variant]) == expected
 
 
-def test_a_bare_folder_gets_the_quick_recipe_and_a_line(capsys):
-    bare = parse(["--dataset", "photos", "--epochs", "3"])
-    assert "Using configs/quick.yaml" in capsys.readouterr().err
-    assert bare == parse([*QUICK, "--dataset", "photos", "--epochs", "3"])
-    assert (bare.variant, bare.freeze, bare.epochs, bare.head_lr) == ("whitened", 12, 3, 2e-2)
+@pytest.mark.parametrize(
+    "named",
+    [
+        "--config configs/quick.yaml",
+        "--image-size 224",
+        "--variant auto",
+        "--freeze 12",
+        "--weights dinov2-small",
+        "--layer 11",
+    ],
+)
+def test_naming_a_folders_default_changes_nothing(named):
+    bare, same = plan(["--dataset", "photos"]), plan(["--dataset", "photos", *named.split()])
+    assert (bare.values, bare.fallback.values) == (same.values, same.fallback.values)
+    half = "--dataset photos --variant whitened --whitened-share 0.5"
+    assert bare.values == plan(half.split()).values
+    assert bare.fallback.values == plan(["--dataset", "photos", "--variant", "cls"]).values
+
+
+@pytest.mark.parametrize("named", ["--variant spc", "--layer 9", "--freeze 2", "--image-size 112"])
+def test_no_flag_swaps_a_folders_recipe(named):
+    assert values(f"--dataset photos {named}", "weights epochs") == ["dinov2-small", 10]
 
 
 @pytest.mark.parametrize(
-    "named",
-    ["--config configs/laptop.yaml", "--variant cls", "--layer 9", "--freeze 2", "--image-size 96"],
+    "named", ["--config configs/laptop.yaml", "--config configs/paper.yaml", "--weights none"]
 )
 def test_a_folder_keeps_its_own_defaults_under_any_recipe(named):
-    names = "weights crop augment logit_adjustment calibrate"
-    assert values(f"--dataset photos {named}", names) == ["in21k", 0, False, 1.5, True]
+    names = "dim crop augment logit_adjustment calibrate"
+    assert values(f"--dataset photos {named}", names) == [768, 0, False, 1.5, True]
     undone = f"--dataset photos {named} --crop 0.5 --augment --logit-adjustment 0 --no-calibrate"
-    assert values(undone, names) == ["in21k", 0.5, True, 0, False]
+    assert values(undone, names) == [768, 0.5, True, 0, False]
+
+
+def test_paper_yaml_is_the_papers_recipe():
+    assert parse(["--config", "configs/paper.yaml"]) == Settings()
+
+
+@pytest.mark.parametrize("dataset", ["cub", "photos"])
+def test_freezing_past_the_pooling_is_the_same_run_as_freezing_up_to_it(dataset):
+    past, up_to = (
+        parse(f"--dataset {dataset} --variant spc --freeze {n}".split()) for n in (12, 11)
+    )
+    assert past == up_to and past.head_lr == 2e-3
+    assert Settings(layer=11, freeze=12).freeze == 11
+
+
+@pytest.mark.parametrize("recipe", ["", "--config configs/laptop.yaml", "--warmup-epochs 8"])
+def test_the_warm_up_has_no_jump(recipe):
+    lengths = [parse(f"{recipe} --epochs {n}".split()).warmup_epochs for n in range(1, 60)]
+    assert all(0 <= after - before <= 0.5 for before, after in pairwise(lengths))
 
 
 def test_each_variant_gets_the_rate_that_suits_it():
     names, quick = "head_lr label_smoothing calibrate", " ".join(QUICK)
-    assert values(f"{quick} --variant cls", names) == [2e-3, 0, False]
+    assert values(f"{quick} --variant cls", names) == [HEAD_ONLY["head_lr"], 0, False]
     assert values(f"{quick} --variant subspace", names) == [2e-2, 0.3, True]
     assert values("--variant whitened", names + " stop_gradient") == [2e-2, 0.3, True, False]
     assert values(f"{quick} --head-lr 0.5 --label-smoothing 0", names) == [0.5, 0, False]
@@ -70,7 +109,7 @@ def test_an_earlier_run_brings_its_recipe_but_not_its_data_seed_or_machine(photo
     s = parse(["--weights", "first"])
     assert vars(s).items() >= (recipe | {"epochs": 2, "lr": 3e-3, "augment": True}).items()
     assert (s.dataset, s.seed, s.split_seed, s.device, s.workers) == ("cub", 0, 0, "auto", None)
-    assert values("--weights first --variant cls", "head_lr label_smoothing epochs") == [2e-3, 0, 2]
+    assert values("--weights first --variant cls", "head_lr label_smoothing epochs") == [0.05, 0, 2]
     Path("mine.yaml").write_text("epochs: 7")
     names = "variant image_size freeze crop lr epochs stop_gradient"
     assert values("--weights first --config mine.yaml", names) == [
@@ -86,7 +125,23 @@ def test_an_earlier_run_brings_its_recipe_but_not_its_data_seed_or_machine(photo
 
 def test_a_new_variant_gets_its_own_rate_over_an_earlier_runs(checkpoint):
     assert values("--weights run --variant whitened", "head_lr label_smoothing") == [2e-2, 0.3]
-    assert values("--weights run --variant cls --freeze 3", "head_lr min_steps") == [2e-3, 5000]
+    assert values("--weights run --variant cls --freeze 3", "head_lr freeze_norm") == [
+        HEAD_ONLY["head_lr"],
+        True,
+    ]
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_what_the_variant_chose_for_an_earlier_run_is_chosen_afresh(photos, version):
+    run(photos, "first", variant="whitened", freeze=3)
+    if version == 3:
+        saved = torch.load("first/ckpt.pt")
+        del saved["chosen"], saved["origin"]["command"]
+        torch.save(saved, "first/ckpt.pt")
+    names = "head_lr label_smoothing stop_gradient"
+    assert values("--weights first", names) == [2e-2, 0.3, True]
+    assert values("--weights first --freeze 0", names) == [2e-2, 0.3, False]
+    assert values("--weights first --freeze 0 --variant spc", names) == [None, 0, False]
 
 
 def test_a_small_folder_gets_its_steps(photos, monkeypatch):
@@ -97,11 +152,10 @@ def test_a_small_folder_gets_its_steps(photos, monkeypatch):
 
 
 def test_a_readout_leans_on_cls_only_where_photos_are_few(photos):
-    line = console.flags({**SMALL, "weights": "none", "variant": "whitened", "freeze": 3})
-    s, weights = train.decide(vars(parse(line)))
+    line = commands.flags({**SMALL, "weights": "none", "variant": "whitened", "freeze": 3})
     for count, expected in (5, 0.25), (20, 1), (99, 1):
         learn = data.Split([0] * 2 * count, [0, 1] * count, ["a", "b"], [])
-        assert train.new_model(Settings(**s), weights, learn).config.patch_weight == expected
+        assert train.new_model(plan(line), learn).config.patch_weight == expected
     assert (
         first_model([*line, "--patch-weight", "0.5", "--enough-photos", "0"]).config.patch_weight
         == 0.5
@@ -129,10 +183,13 @@ def arrow(name, i):
 def test_no_crop_or_mirror_spoils_a_folders_labels(draw, classes, old):
     for name in classes:
         Path("set", name).mkdir(parents=True)
-        for i in range(40):
-            draw(name, i).save(f"set/{name}/{i}.png")
+        for i in range(40):  # A different patch of noise makes each a distinct photo.
+            picture, rng = draw(name, i), random.Random(f"{name} {i}")
+            patch = Image.frombytes("L", (4, 4), rng.randbytes(16)).resize((24, 24), 0)
+            picture.paste(patch, (picture.width // 4, 20))
+            picture.save(f"set/{name}/{i}.png")
     recipe = {**SMALL, "weights": "none", "variant": "cls", "dataset": "set", "lr": 3e-3}
-    line = console.flags(recipe | {"epochs": 15, "batch_size": 8})
+    line = commands.flags(recipe | {"epochs": 15, "batch_size": 8})
     right, spoiled = (train.run([*line, *more]) for more in ([], [old]))
     losses = [load_checkpoint(each["out"])[1]["history"][-1]["loss"] for each in (right, spoiled)]
     assert right["top1"] == 100 and losses[0] < 0.2 and losses[1] > 0.5
@@ -150,7 +207,7 @@ def test_a_model_prepares_its_own_photos(photos):
 @pytest.fixture(scope="module")
 def food(real_data, tmp_path_factory):
     """Makes a folder of Food-10 with so many training photos a class, and gives its flags."""
-    weights_or_skip("dinov2-small")
+    weights_file("dinov2-small")
     cache = tmp_path_factory.mktemp("cache")
 
     def make(counts):
@@ -190,7 +247,7 @@ def test_with_five_photos_a_class_it_is_never_the_worse_choice(food):
     s, model = parse(line), first_model([*line, *QUICK, "--variant", "cls"]).eval()
     both = []
     for split in data.load("set"):
-        cached = train.cached_tokens(s, model, data.Photos(split, 224, 0), "float32")
+        cached = token_cache.cached_tokens(vars(s), model, data.Photos(split, 224, 0), CPU)
         tokens = torch.stack([cached[i, None][0] for i in range(len(split))])
         both.append((tokens, model.norm(tokens[:, 0]).detach(), torch.tensor(split.labels)))
     (_, features, labels), (tokens, tested, truth) = both
@@ -210,3 +267,14 @@ def test_uneven_classes_need_no_flag(food):
         train.run([*line, *more])["top1"] for more in ([], ["--logit-adjustment", "0"])
     )
     assert adjusted >= 80 and adjusted > plain + 5
+
+
+@pytest.mark.parametrize("split_seed", range(5))
+def test_probabilities_from_five_photos_a_class_can_be_trusted(food, split_seed, capsys):
+    line = food([5, 5] + [0] * 8)
+    for folder in sorted(Path("set").glob("*/*"), key=lambda path: path.name)[4:]:
+        shutil.rmtree(folder)
+    train.run([*line, "--dataset", "set/train", "--split-seed", str(split_seed), "--out", "run"])
+    answers = as_json(capsys, "run", "set/test")
+    right = [Path(answer["path"]).parent.name == answer["label"] for answer in answers]
+    assert abs(sum(answer["probability"] for answer in answers) - sum(right)) < 0.15 * len(right)

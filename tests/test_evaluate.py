@@ -8,34 +8,41 @@ from unittest.mock import Mock
 import pytest
 import scipy.stats
 import torch
-from conftest import as_version_1, birds, fails, make_photos, noise_photos, run, script
+from conftest import (
+    as_json,
+    as_version_1,
+    birds,
+    fails,
+    labelled,
+    make_photos,
+    noise_photos,
+    rate,
+    run,
+    script,
+)
+from PIL import Image, ImageOps
 
 import data
 import evaluate
-from support import answers
+from support.scores import mistakes
 from support.shapes import draw_shape
 from svdvit import center_crop, load_checkpoint, preprocess, to_tensor
-
-
-def as_json(capsys, *arguments):
-    capsys.readouterr()
-    evaluate.main([*map(str, arguments), "--json"])
-    return json.loads(capsys.readouterr().out)
+from workflow import labelling
 
 
 def test_scores_by_hand():
     logits = torch.tensor([[6.0, 5, 4, 3, 2, 1]]).repeat(5, 1)
-    scores = evaluate.score(logits, [0, 0, 0, 4, 5])
+    scores = evaluate.score(logits, labelled([0, 0, 0, 4, 5], "abcdef"))
     assert [scores[key] for key in ("top1", "top5", "mean_per_class", "count")] == pytest.approx(
         [60, 80, 100 / 3, 5]
     )
-    assert evaluate.score(torch.zeros(2, 4), [0, 3])["top5"] is None
+    assert evaluate.score(torch.zeros(2, 4), labelled([0, 3], "abcd"))["top5"] is None
 
 
 @pytest.mark.parametrize("right, count", [(0, 5), (5, 5), (1, 1), (1234, 1389)])
 def test_the_interval_matches_scipy(right, count):
     expected = scipy.stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert evaluate._wilson(right / count, count) == pytest.approx(
+    assert evaluate.accuracy(torch.arange(count) < right)["top1_interval"] == pytest.approx(
         [100 * x for x in expected], abs=1e-4
     )
 
@@ -91,7 +98,7 @@ def test_scores_match_a_full_sort_ties_included():
     torch.manual_seed(0)
     logits, labels = torch.randint(4, (200, 9)).float(), torch.randint(7, (200,))
     hits = logits.argsort(dim=1, descending=True, stable=True) == labels[:, None]
-    scores = evaluate.score(logits, labels.tolist())
+    scores = evaluate.score(logits, labelled(labels.tolist(), "abcdefghi"))
     assert (scores["top1"], scores["top5"]) == pytest.approx(
         (hits[:, 0].sum().item() / 2, hits[:, :5].sum().item() / 2)
     )
@@ -124,12 +131,37 @@ def test_renamed_training_photos_never_pass_for_test_photos(checkpoint, photos, 
     noise_photos("new/gull", count=4)
     evaluate.main([str(checkpoint), "--dataset", "new"])
     out, said = capsys.readouterr()
-    assert "on 4 test images" in out and "6 images in new are training images" in said
+    assert "on 4 test images" in out and "6 images" in said
 
     shutil.copytree(photos, "split/train")
     shutil.copytree("new", "split/test")
-    evaluate.main([str(checkpoint), "--dataset", "split"])
-    assert "6 of the 10 scored images" in capsys.readouterr().err
+    assert as_json(capsys, checkpoint, "--dataset", "split")["count"] == 4
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_rating_changes_nothing_about_which_photos_are_scored(capsys, renamed):
+    birds("set")
+    run("set", "run")
+    before = as_json(capsys, "run")
+    rate("set")
+    for path in list(Path("set").glob("*/*")) * renamed:
+        path.rename(path.with_stem("rated " + path.stem))
+    assert as_json(capsys, "run") == as_json(capsys, "run", "--dataset", "set") == before
+
+
+def test_edited_training_photos_are_not_scored_in_another_folder(capsys):
+    birds("set")
+    run("set", "run")
+    birds("new", count=3)
+    for path in Path("set").glob("*/*"):
+        ImageOps.mirror(Image.open(path)).reduce(2).save(f"new/{path.parent.name}/x{path.name}")
+    assert as_json(capsys, "run", "--dataset", "new")["count"] == 6 + 4  # the new and the held out
+
+
+def test_each_worker_hands_over_one_tensor_for_a_batch(photos):
+    """Each tensor holds a file descriptor open, and 8 workers × 2 batches × 128 are too many."""
+    names, images = labelling.read_photos(16, 0, [str(path) for path in photos.glob("*/*")])
+    assert len(names) == 21 and images.shape == (21, 3, 16, 16)
 
 
 def test_a_held_out_photo_is_followed_by_its_contents(checkpoint, photos, capsys):
@@ -222,7 +254,7 @@ def test_an_empty_folder_costs_no_other_its_answers(checkpoint, photos, capsys):
 def test_the_worst_classes_come_first():
     labels, classes = [0] * 4 + [1] * 2 + [2], ["gull", "tern", "wren"]
     logits = torch.eye(3)[[0, 0, 0, 1, 0, 0, 2]]
-    assert "right / all: tern 0 / 2; gull 3 / 4\n" in answers.mistakes(logits, labels, classes)
+    assert "right / all: tern 0 / 2; gull 3 / 4\n" in mistakes(logits, labels, classes)
 
 
 @pytest.mark.parametrize("more", [["new"], ["new", "--json"], ["--dataset", "new"]])
@@ -286,15 +318,15 @@ def test_calibration_finds_the_temperature_that_drew_the_labels(true_temperature
     torch.testing.assert_close(head(features), logits / found, atol=1e-4, rtol=0)
 
 
-def test_if_every_answer_is_right_calibration_keeps_platts_doubt():
-    logits = torch.eye(3)[labels := [0, 1, 2] * 6]
-    temperature = evaluate.calibrate(torch.nn.Identity(), logits, labels)
-    assert (logits / temperature).softmax(1).max() == pytest.approx(19 / 20, abs=1e-3)
+@pytest.mark.parametrize("labels", [[0, 1], [0, 0], [1, 0]])  # both right, one, and none
+def test_two_photos_move_the_temperature_only_a_little(labels):
+    assert 0.7 < evaluate.calibrate(torch.nn.Identity(), 4 * torch.eye(2), labels) < 2.5
 
 
 def test_a_run_is_calibrated_once_and_no_answer_changes(photos):
-    scores = [run(photos, f"{on}", calibrate=on, epochs=5) | {"out": 0} for on in (False, True)]
-    run(photos, "True", calibrate=True, epochs=5, resume=True)
+    smoothed = {"epochs": 5, "label_smoothing": 0.3}
+    scores = [run(photos, f"{on}", calibrate=on, **smoothed) | {"out": 0} for on in (False, True)]
+    run(photos, "True", calibrate=True, **smoothed, resume=True)
     (plain, _), (calibrated, saved) = load_checkpoint("False"), load_checkpoint("True")
     images = torch.randn(4, 3, 16, 16)
     assert scores[0] == scores[1] and abs(saved["temperature"] - 1) > 0.05

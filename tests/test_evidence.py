@@ -4,13 +4,14 @@ import math
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import releases
 import torch
 import torch.nn.functional as F
-from conftest import fails, make_photos, noise_photos, run, small_model, weights_or_skip
+from conftest import fails, make_photos, noise_photos, run, small_model, weights_file
 from PIL import Image, ImageDraw
 
 import data
@@ -18,7 +19,7 @@ import evaluate
 import svdvit
 import train
 from evaluate import evidence
-from support import sheet
+from support import evidence_picture
 from svdvit import VARIANTS, load_checkpoint
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(1))
@@ -58,7 +59,7 @@ class Largest(torch.nn.Module):
 @pytest.mark.parametrize("variant", [*VARIANTS, "mine"])
 def test_every_variant_gives_a_map_for_each_photo_alone(variant, layer, monkeypatch):
     monkeypatch.setitem(svdvit.POOLINGS, "mine", Largest)
-    model = small_model(variant=variant, layer=layer)
+    model = small_model(variant=variant, layer=min(layer, 2 if variant in svdvit.SELECTIONS else 3))
     with torch.no_grad():
         maps = evidence(model, IMAGES)
     assert maps.shape == (3, 4, 4) and maps.std() > 0 and model.head.weight.grad is None
@@ -78,24 +79,32 @@ def test_every_releases_checkpoints_give_one(path):
 def test_the_sheet_shows_the_photo_and_each_sign_in_its_place():
     values = torch.zeros(1, 4, 4)
     values[0, 0, 3], values[0, 2, 1] = 5, -5
-    sheet.draw(
+    evidence_picture.draw(
         Path("a.png"),
-        [(torch.tensor([1.0, -1, -1]).view(3, 1, 1).expand(3, 16, 16), "a")],
-        lambda _: values,
+        [(torch.tensor([1.0, -1, -1]).view(3, 1, 1).expand(3, 16, 16), 0, "a")],
+        lambda *_: values,
+        lambda _: torch.ones(1, 16, dtype=torch.bool),
     )
     pixels = np.asarray(Image.open("a.png"))[8 + 28 :: 56, 8 + 28 :: 56].astype(
         int
     )  # patch centres
     assert (pixels[:4, :4] == (255, 0, 0)).all() and len(set(pixels[3, 7])) == 1
-    assert np.abs(pixels[0, 7] - sheet.FOR).max() < 15 > np.abs(pixels[2, 5] - sheet.AGAINST).max()
+    assert (
+        np.abs(pixels[0, 7] - evidence_picture.FOR).max()
+        < 15
+        > np.abs(pixels[2, 5] - evidence_picture.AGAINST).max()
+    )
 
 
 def test_a_sheet_takes_any_script_and_stops_at_its_limit(capsys):
     run(make_photos(Path("set"), ["カモメ", "نورس 🐦", "crème\nbrûlée"]), "run")
     evaluate.main(["run", "set", "--picture", "why.png"])
     out, said = capsys.readouterr()
-    assert out.count(".png: ") == 21 and "A sheet holds 12 photos" in said and "12 of 12" in said
-    assert Image.open("why.png").size == (3 * sheet.WIDTH, 4 * sheet.HEIGHT + 24)
+    assert out.count(".png: ") == 21 and "holds 12 photos" in said and "12 of 12" in said
+    assert Image.open("why.png").size == (
+        3 * evidence_picture.WIDTH,
+        4 * evidence_picture.HEIGHT + 24,
+    )
 
 
 def test_with_no_photos_it_shows_the_surest_mistakes(photos, capsys):
@@ -111,6 +120,18 @@ def test_with_no_photos_it_shows_the_surest_mistakes(photos, capsys):
     }
     sure = [said[re.sub(r"^.*?: | \(.*%\)|true class: ", "", line)] for line in drawn]
     assert sure == sorted(said.values(), reverse=True) and sure[0] > sure[-1]
+
+
+def test_the_picture_explains_the_class_in_its_caption(checkpoint, photos, monkeypatch):
+    """In 16 bits, a close call can go the other way than in the float32 of `evidence`."""
+    model = load_checkpoint(checkpoint)[0]
+    image = model.preprocess(Image.open(photos / "gull/0.png"))[None]
+    last = model(image).argmin(1)
+    monkeypatch.setattr("support.hardware.with_autocast", lambda m, *_: lambda x: -m(x))
+    monkeypatch.setattr(evaluate, "evidence", spy := Mock(wraps=evidence))
+    evaluate.main(["run", str(photos / "gull/0.png"), "--picture", "why.png"])
+    assert spy.call_args.args[2].equal(last)
+    assert not evidence(model, image, last).equal(evidence(model, image))
 
 
 def test_with_no_mistakes_there_is_no_sheet(checkpoint, capsys):
@@ -136,7 +157,7 @@ def test_a_sheet_replaces_only_a_sheet(checkpoint, photos):
 
 
 def trained(recipe):
-    weights_or_skip(RECIPES[recipe])
+    weights_file(RECIPES[recipe])
     line = f"--config configs/{recipe}.yaml --dataset set --out run --precision float32"
     train.main(line.split())
     model, test = load_checkpoint("run")[0], data.load("set")[1]

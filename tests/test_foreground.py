@@ -1,109 +1,89 @@
-import json
-from pathlib import Path
-from unittest.mock import Mock
+"""The SVD's mask, and the variant that drops the patches outside it."""
 
 import numpy as np
 import pytest
-import scipy.stats
 import torch
-from conftest import fails, make_photos, run
+from conftest import parse, run, small_model
 from PIL import Image
 
-from experiments import foreground
-from support.shapes import SHAPES, draw_shape
+import evaluate
+from experiments import mask
+from svdvit import center_prior, foreground_score, load_checkpoint
+from workflow.labelling import kept_patches
+
+IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 
-def measure(capsys, *arguments):
-    capsys.readouterr()
-    foreground.main([*map(str, arguments), "--json"])
-    return json.loads(capsys.readouterr().out)
-
-
-def row(result, name, layer=None):
-    return next(r for r in result["rows"] if (r["measure"], r["layer"]) == (name, layer))
-
-
-def test_auc_matches_scipy_ties_included():
+def test_the_mask_finds_an_off_centre_object_despite_an_artifact():
     torch.manual_seed(0)
-    maps, region = torch.randint(5, (4, 30)).float(), torch.rand(4, 30)
-    for auc, values, inside in zip(foreground.auc(maps, region), maps, region > 0.5, strict=True):
-        wins = scipy.stats.mannwhitneyu(values[inside], values[~inside]).statistic
-        assert auc == pytest.approx(wins / (inside.sum() * (~inside).sum()))
-    assert foreground.auc(maps, torch.zeros(4, 30)).isnan().all()
+    truth = torch.zeros(14, 14, dtype=torch.bool)
+    truth[2:9, 5:12] = True
+    tokens = torch.randn(2, 32)[truth.flatten().long()] + 0.3 * torch.randn(196, 32) + 3
+    tokens[0] = 1000 * torch.randn(32)
+    for sign in (1, -1):
+        assert mask.to_mask(foreground_score(sign * tokens[None])[0], 14, 14).equal(truth)
 
 
-def test_a_perfect_map_beside_its_controls():
-    region = torch.eye(16)[[0, 3]]  # two images, each with one foreground patch in a corner
-    shares = {
-        k: v.mean().item()
-        for k, v in foreground.controlled(foreground.share, region, region).items()
-    }
-    assert (shares["value"], shares["chance"], shares["other"]) == (1, 1 / 16, 0)
-    assert shares["centre"] < 0.01
+def test_a_blank_image_has_no_foreground():
+    assert foreground_score(torch.zeros(1, 16, 8)).equal(torch.zeros(1, 16))
 
 
-def test_folders_of_photos_and_masks(checkpoint, capsys):
-    for folder in ("images", "masks", "ones"):
-        Path(folder).mkdir()
-    for seed in range(6):
-        image, mask = draw_shape(seed)
-        image.save(f"images/{seed}.jpg")
-        mask.save(f"masks/{seed}.png")
-        Image.fromarray(np.asarray(mask) // 255).save(f"ones/{seed}.png")
-    arguments = ["--checkpoint", checkpoint, "--images", "images", "--masks"]
-    result = measure(capsys, *arguments, "masks")
-    assert result == measure(capsys, *arguments, "ones")
-    area = np.mean([np.asarray(draw_shape(seed)[1]) / 255 for seed in range(6)])
-    for name, layer in ("mask IoU", None), ("attention: foreground share", 3):
-        assert row(result, name, layer)["chance"][0] == pytest.approx(area, abs=1e-4)
-    Path("masks/3.png").unlink()
-    assert "3.jpg needs one mask" in fails(foreground.main, *arguments, "masks")
+def test_the_score_is_the_literal_rule_on_tokens_of_low_rank():
+    torch.manual_seed(0)
+    tokens = torch.randn(1, 49, 6) @ torch.randn(6, 32)
+    x = torch.nn.functional.normalize(tokens[0])
+    similarity, guess = (x - x.mean(0)) @ (x - x.mean(0)).T, center_prior(49)
+    for rounds in range(3):
+        score = similarity @ guess
+        score = (score - score.min()) / (score.max() - score.min())
+        torch.testing.assert_close(foreground_score(tokens, 8, rounds)[0], score, atol=1e-3, rtol=0)
+        guess = (score > 2 / 3).float()
 
 
-def test_seeds_are_pooled_and_models_compared(tmp_path, capsys):
-    photos = make_photos(tmp_path / "set", list(SHAPES))
-    names = [
-        run(photos, f"{variant}{seed}", variant=variant, seed=seed)["out"] + "/ckpt.pt"
-        for variant in ("cls", "spc")
-        for seed in (0, 1)
-    ]
-    result = measure(capsys, "--dataset", "shapes", "--last", 12, "--checkpoint", *names)
-    plain, spc = (r for r in result["rows"] if (r["measure"], r["layer"]) == ("attention: AUC", 3))
-    assert (plain["model"], spc["model"], spc["seeds"]) == ("cls", "spc at layer 2", 2)
-    assert spc["minus first"][0] == pytest.approx(spc["value"][0] - plain["value"][0], abs=2e-4)
-    assert row(result, "accuracy")["chance"][0] == 0.25
+@pytest.mark.parametrize("layer", [0, 1, 2])
+def test_dropping_patches_is_the_same_as_hiding_them_from_attention(layer):
+    model = small_model(variant="foreground", layer=layer)
+    x = model.inspect(IMAGES, layer).tokens
+    score = foreground_score(x[:, 1:])
+    hidden = torch.nn.functional.pad(score < score.topk(4).values[:, -1:], (1, 0))
+    for block in model.blocks[layer:]:
+        attention = torch.nn.MultiheadAttention(24, 2, batch_first=True)
+        attention.in_proj_weight, attention.in_proj_bias = block.attn.qkv.parameters()
+        attention.out_proj, normed = block.attn.proj, block.norm1(x)
+        x = x + attention(normed, normed, normed, key_padding_mask=hidden)[0]
+        x = x + block.mlp(block.norm2(x))
+    torch.testing.assert_close(model(IMAGES), model.head(model.norm(x[:, 0])))
+    assert kept_patches(model, IMAGES).equal(~hidden[:, 1:])
 
 
-def test_cubs_boxes(real_data):
-    birds = foreground.from_dataset("cub", real_data)
-    assert birds[0][0]()[1].getbbox() == pytest.approx((45.8, 20.6, 294.1, 252.9), abs=1)
+def test_keeping_every_patch_is_the_plain_vit():
+    plain, whole = small_model(variant="cls"), small_model(variant="foreground", patch_share=1)
+    torch.testing.assert_close(whole(IMAGES), plain(IMAGES))
+    assert whole.state_dict().keys() == plain.state_dict().keys()
 
 
-def test_the_mask_beats_its_controls_on_real_photos(real_data, real_weights, capsys):
-    result = measure(
-        capsys,
-        "--images",
-        real_data / "ecssd/images",
-        "--masks",
-        real_data / "ecssd/masks",
-        "--last",
-        24,
-    )
-    iou = row(result, "mask IoU")
-    assert result["iou"] == iou["value"][0] > 0.1 + max(iou[c][0] for c in ("centre", "other"))
+def test_whitened_can_read_the_objects_patches_alone():
+    x = torch.randn(1, 16, 24)
+    half, whole = (small_model(variant="whitened", whitened_share=s).readout for s in (0.5, 1))
+    best = foreground_score(x)[0].topk(8).indices
+    torch.testing.assert_close(half.describe(x), whole.describe(x[:, best]))
 
 
-def test_pretrained_weights_at_another_size(checkpoint, capsys, monkeypatch):
-    monkeypatch.setattr(foreground, "preprocess", spy := Mock(wraps=foreground.preprocess))
-    arguments = ["--dataset", "shapes", "--last", 2, "--image-size", 48]
-    measure(capsys, *arguments, "--weights", checkpoint)
-    assert [call.args[1] for call in spy.call_args_list] == [48, 48]
-    assert "its own size" in fails(foreground.main, *arguments, "--checkpoint", checkpoint)
+def test_the_control_keeps_the_middle():
+    kept = kept_patches(small_model(variant="central"), IMAGES).view(3, 4, 4)
+    assert kept[:, 1:3, 1:3].all() and kept.sum() == 3 * 4
 
 
-def test_models_are_paired_by_seed_and_not_by_position():
-    def model(lead, *seeds):
-        return {s: {(None, "x"): {"value": torch.arange(4.0) + 10 * s + lead}} for s in seeds}
+def test_it_drops_at_two_thirds_of_the_depth_with_every_block_frozen():
+    s = parse(["--dataset", "photos", "--variant", "foreground"])
+    assert (s.layer, s.freeze, s.patch_share, s.weights) == (8, 12, 0.25, "dinov2-small")
 
-    rows = foreground._summarize({"a": model(0, 0, 1, 2), "b": model(1, 3, 2, 1), "c": model(1, 7)})
-    assert [row.get("minus first") for row in rows] == [None, [1, 0], None]
+
+def test_the_picture_shows_which_patches_were_kept(photos):
+    run(photos, "run", variant="foreground")
+    Image.effect_noise((16, 16), 20).point(lambda v: v // 2).convert("RGB").save("dark.png")
+    evaluate.main(["run", "dark.png", "--picture", "why.png"])
+    centres = np.asarray(Image.open("why.png").convert("L"))[8 + 28 :: 56, 8 + 28 :: 56][:4, :4]
+    model = load_checkpoint("run")[0]
+    kept = kept_patches(model, model.preprocess(Image.open("dark.png"))[None]).view(4, 4)
+    assert kept.sum() == 4 and ((centres < 160) == kept.numpy()).all()

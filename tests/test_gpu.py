@@ -81,7 +81,7 @@ def test_real_sized_attention_matches_float64(device, variant):
     expected = exact(images.double())
     expected.sum().backward()
     for precision, tolerance in {hardware.native_precision(found): 0.1, "float32": 0.01}.items():
-        logits = hardware.running(model, found, precision)(images)
+        logits = hardware.with_autocast(model, found, precision)(images)
         (gradient,) = torch.autograd.grad(logits.sum(), model.blocks[-1].attn.qkv.weight)
         for ours, theirs in (logits, expected), (gradient, exact.blocks[-1].attn.qkv.weight.grad):
             assert (ours.cpu() - theirs).norm() < tolerance * theirs.norm()

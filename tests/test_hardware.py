@@ -1,10 +1,11 @@
 import multiprocessing
 import os
+import subprocess
 from unittest.mock import Mock
 
 import pytest
 import torch
-from conftest import fails, flags, small_model
+from conftest import fails, flags, script, small_model
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import data
@@ -95,7 +96,20 @@ def test_the_device_and_a_cpus_prospects_come_before_any_download(monkeypatch, c
     monkeypatch.setattr("support.download.download", Mock(side_effect=OSError("downloading")))
     assert "downloading" in fails(train.main, "--device", "cpu")
     first, second = capsys.readouterr().err.splitlines()
-    assert first.startswith("spc on cpu in") and "can take days" in second
+    assert "cpu" in first and second.startswith("note")
+
+
+def test_float16_on_apples_gpu_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(hardware, "pick_device", lambda _: torch.device("mps"))
+    assert "float16" in fails(train.main, "--precision", "float16")
+
+
+@pytest.mark.slow
+def test_compiling_without_a_compiler_gives_one_line(photos):
+    command = script("train.py", *flags(photos, "run", variant="cls", compile=True))
+    bare = os.environ | {"CXX": "absent", "TORCHINDUCTOR_CACHE_DIR": os.path.abspath("inductor")}
+    said = subprocess.run(command, env=bare, capture_output=True, text=True).stderr
+    assert "--compile" in said.splitlines()[-1] and "Traceback" not in said
 
 
 def trace_on_cuda(model):

@@ -19,10 +19,10 @@ def kept(release, name):
     return make.HERE / f"release{release}" / name
 
 
-def assert_logits(folder, release, name, tolerance):
+def assert_logits(folder, release, name, tolerance, scale=1):
     expected = torch.tensor(json.loads(kept(release, "logits.json").read_text())[name])
     torch.testing.assert_close(
-        load_checkpoint(folder)[0](make.images()), expected, atol=tolerance, rtol=0
+        scale * load_checkpoint(folder)[0](make.images()), expected, atol=tolerance, rtol=0
     )
 
 
@@ -30,7 +30,7 @@ def assert_logits(folder, release, name, tolerance):
     "release, name", [*FINISHED, *((release, "half") for release in make.RUNS)]
 )
 def test_its_checkpoints_give_the_same_logits(release, name):
-    assert load_checkpoint(kept(release, name))[1]["version"] == min(release, 2)
+    assert load_checkpoint(kept(release, name))[1]["version"] == {1: 1, 2: 2, 3: 2, 4: 3}[release]
     assert_logits(kept(release, name), release, name, 1e-5)
 
 
@@ -63,4 +63,4 @@ def test_its_half_finished_run_ends_as_it_would_have(release, by):
     _, after = load_checkpoint("run/ckpt.pt")
     assert (len(before["history"]), len(after["history"])) == (2, 4)
     assert after["history"][:2] == before["history"] and after["held_out"] == before["held_out"]
-    assert_logits("run", release, "half, when finished", 1e-3)
+    assert_logits("run", release, "half, when finished", 1e-3, after["temperature"])

@@ -42,7 +42,7 @@ def test_a_label_names_only_the_settings_that_its_variant_uses():
         "cls",
         "mean",
         "mean normalize",
-        "spc signs=sum",
+        "spc",
         "spc signs=solver",
     ]
 
@@ -108,13 +108,14 @@ def test_another_file_is_refused():
     assert "not a file of runs" in fails(report.main, "metrics.jsonl")
 
 
-def test_a_new_field_of_config_is_compared_and_labelled(monkeypatch):
-    monkeypatch.setattr(report, "METHOD", report.METHOD | {"taps"})
-    found = rows([record("cls", 0, "1000"), *(record("mine", 0, "1100", taps=n) for n in (2, 3))])
-    assert [(row["model"], row["minus cls"]) for row in found[1:]] == [
-        ("mine taps=2", "25.0"),
-        ("mine taps=3", "25.0"),
-    ]
+def test_two_seeds_give_no_impossible_interval_and_say_how_many_would_do():
+    plain = [record("cls", seed, "0" * 200) for seed in (0, 1)]
+    found = rows(
+        [*plain, record("spc", 0, "1" * 180 + "0" * 20), record("spc", 1, "1" * 60 + "0" * 140)]
+    )
+    assert (found[1]["minus cls low"], found[1]["minus cls high"]) == ("-100.0", "100.0")
+    # The two leads are 90 and 30, and t × 42.4 / √n falls below 60 at n = 5.
+    assert "about 5 seeds" in Path("r.md").read_text("utf-8")
 
 
 def test_runs_that_were_typed_by_hand_are_paired(photos, capsys):
@@ -128,6 +129,6 @@ def test_runs_that_were_typed_by_hand_are_paired(photos, capsys):
     header, _, plain, spc = capsys.readouterr().out.splitlines()[:4]
     lead = sum(scores["spc", seed] - scores["cls", seed] for seed in (0, 1)) / 2
     assert "Minus cls lr=0.001" in header and "| cls lr=0.001 |  | 2 |" in plain
-    assert "| spc lr=0.03 | 2 | 2 |" in spc and f"{lead:+.2f} [" in spc
+    assert "| spc " in spc and " lr=0.03 | 2 | 2 |" in spc and f"{lead:+.2f} [" in spc
     assert "settings and the seed of another" in fails(report.main, "cls0", "cls0")
     assert "not the folder of a finished run" in fails(report.main, "cls0", "photos")

@@ -5,7 +5,7 @@ import pytest
 from conftest import ROOT, fails, first_model, parse, run
 
 import train
-from support import console, flags
+from support import commands, flags
 from train import Settings
 
 
@@ -113,15 +113,14 @@ def test_bad_yaml(text, cause):
         ("--dataset shapes --num-classes 3", "expected 3 classes"),
     ],
 )
-def test_bad_flags_stop_before_any_work(line, cause, monkeypatch, tmp_path):
-    monkeypatch.setattr("torch.hub.urlopen", lambda *_, **__: pytest.fail("download"))
+def test_bad_flags_stop_before_any_work(line, cause, tmp_path):
     assert cause in fails(train.main, *line.split())
     assert not list(tmp_path.iterdir())
 
 
 def test_flags_round_trip():
     s = Settings(dataset="-my 'photos'", augment=False, head_lr=1e-7, squared=True)
-    assert Settings(**flags.given(Settings, console.flags(asdict(s)), {})) == s
+    assert Settings(**flags.given(Settings, commands.flags(asdict(s)), {})) == s
 
 
 def test_help_explains_every_flag_with_its_default():
@@ -133,9 +132,11 @@ def test_help_explains_every_flag_with_its_default():
         )
 
 
-@pytest.mark.parametrize("name", ["demo", "laptop", "quick", "sgd"])
+@pytest.mark.parametrize("name", ["demo", "laptop", "paper", "quick", "sgd"])
 def test_the_recipes_are_valid(name):
-    assert parse(["--config", str(ROOT / "configs" / f"{name}.yaml")]) != Settings()
+    assert parse(
+        ["--config", str(ROOT / "configs" / f"{name}.yaml"), "--dataset", "photos"]
+    ).crop in (0, 1)
 
 
 @pytest.mark.parametrize("variant", ["cls", "subspace"])

@@ -8,31 +8,41 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from conftest import as_version_1, birds, fails, flags, held_out, make_photos, noise_photos, run
+from conftest import (
+    as_json,
+    as_version_1,
+    birds,
+    fails,
+    flags,
+    held_out,
+    labelled,
+    make_photos,
+    noise_photos,
+    rate,
+    run,
+)
 from PIL import Image, ImageEnhance, ImageOps
 
 import data
 import train
-from support import survey
+from support import near_duplicates
 from support.shapes import draw_shape
+from workflow import leakage, splits
+from workflow.leakage import Learned, without
 
 
 def split(dataset, **settings):
     """The names of the photos that a new run learns from, and of those that it sets aside."""
-    learn, _, facts = train.list_photos(train.Settings(dataset=str(dataset), **settings), {}, {})
-    return {"learn": learn.names, **facts["held_out"]}
+    photos = splits.divide(vars(train.Settings(dataset=str(dataset), **settings)), None)
+    return {"learn": photos.learn.names, "scored": photos.scored.names, **photos.record["held_out"]}
 
 
 def test_hold_out_is_stratified_and_seeded():
-    photos = data.Split(list(range(63)), [0] * 50 + [1] * 10 + [2] * 2 + [3], [], [])
-    held = data.hold_out(photos, 0.2, 0, {}, set())
-    labels = [
-        label for label, each in zip(photos.labels, photos.hashes, strict=True) if each in held
-    ]
-    assert Counter(labels) == {0: 10, 1: 2, 2: 1}
-    assert (
-        held == data.hold_out(photos, 0.2, 0, {}, set()) != data.hold_out(photos, 0.2, 1, {}, set())
-    )
+    photos = labelled([0] * 50 + [1] * 10 + [2] * 2 + [3], "abcd")
+    photos.sources = list(range(63))
+    held, again, other = (splits.hold_out(photos, 0.2, seed, Learned(), {}) for seed in (0, 0, 1))
+    assert Counter(without(photos, {*photos.hashes} - held).labels) == {0: 10, 1: 2, 2: 1}
+    assert held == again != other
 
 
 def test_tuning_never_touches_the_test_images(tmp_path):
@@ -64,6 +74,7 @@ def write_versions(photo, stem):
         photo,
         ImageOps.mirror(photo),
         photo.reduce(2),
+        photo.rotate(8),
         ImageEnhance.Brightness(photo).enhance(1.2),
     )
     for number, view in enumerate(views):
@@ -102,16 +113,106 @@ def test_distinct_scans_that_look_alike_still_give_a_fifth():
     assert Counter(name[:4] for name in split("set")["test"]) == {"gull": 8, "tern": 8}
 
 
-def test_a_class_of_20_000_is_grouped_in_little_memory():
-    rng = np.random.default_rng(0)
-    small = rng.integers(200, size=(10_000, 8, 8, 3), dtype=np.uint8)
-    thumbnails = {f"{i} a": x.tobytes().hex() for i, x in enumerate(small)}
-    thumbnails |= {f"{i} b": (x[:, ::-1] + 9).tobytes().hex() for i, x in enumerate(small)}
+def test_a_class_of_10_000_is_grouped_in_little_memory():
+    originals = np.random.default_rng(0).standard_normal((5000, 10, 192)).astype(np.float16)
+    photos = [*originals, *originals[:, ::-1]]  # Each has a twin, whose first view is its last.
     tracemalloc.start()
-    groups = survey.versions(list(thumbnails), thumbnails)
+    numbers = near_duplicates.group_numbers(photos)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert groups == [[f"{i} a", f"{i} b"] for i in range(10_000)] and peak < 3e8
+    assert numbers == [*range(5000)] * 2 and peak < 3e8
+
+
+def write_clip(photo, folder, frames):
+    """The camera pans slowly over a scene."""
+    Path(folder).mkdir(parents=True)
+    width, height = photo.size
+    for i in range(frames):
+        box = (0.008 * i * width, 0.1 * height, (0.008 * i + 0.8) * width, 0.9 * height)
+        photo.crop(box).save(f"{folder}/{i:03}.jpg")
+
+
+@pytest.mark.parametrize("split_seed", range(3))
+def test_a_clips_frames_stay_on_one_side(split_seed):
+    birds("scenes", count=2)
+    for path, frames in zip(sorted(Path("scenes").glob("*/*")), (15, 10, 25, 3), strict=True):
+        write_clip(
+            Image.open(path).resize((384, 256)), f"set/{path.parent.name}/{path.stem}", frames
+        )
+    parts = split("set", split_seed=split_seed)
+    assert {name[:8] for name in parts["test"]} == {"gull/001", "tern/001"}
+    assert (len(parts["test"]), len(parts["learn"])) == (13, 40)
+
+
+def test_one_clip_a_class_gives_no_score_at_all():
+    birds("scenes", count=1)
+    for path in Path("scenes").glob("*/*"):
+        write_clip(Image.open(path).resize((384, 256)), f"set/{path.parent.name}", 15)
+    assert "versions of one" in fails(train.main, *flags("set", "run"))
+
+
+def test_objects_on_white_are_told_apart_but_not_from_their_copies():
+    birds("objects", count=20)
+    for path in Path("objects").glob("*/*"):
+        (folder := Path("set", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        picture = Image.new("RGB", (256, 256), "white")
+        picture.paste(Image.open(path).resize((120, 120)), (68, 68))
+        picture.save(folder / f"{path.stem} large.jpg")
+        picture.reduce(2).save(folder / f"{path.stem} small.jpg")
+    learn, test, _ = originals(split("set"))
+    assert (len(learn), len(test)) == (32, 8) and not learn & test
+
+
+@pytest.mark.parametrize("name", ["cub", "food101", "cars"])
+def test_distinct_real_photos_stay_distinct(real_data, name):
+    """Each slice does hold a few true copies."""
+    photos = data.load(name, real_data)[0]
+    signatures, classes = leakage.read_signatures([photos], None), leakage.hashes_by_class(photos)
+    groups = [g for hashes in classes.values() for g in leakage.version_groups(hashes, signatures)]
+    assert len(groups) >= len(photos) - 3 and max(map(len, groups)) <= 2
+
+
+def test_the_signature_of_a_picture_never_changes():
+    """Checkpoints store signatures, so another projection would forget what they learned."""
+    found = near_duplicates.signatures(Image.linear_gradient("L").convert("RGB"))
+    np.testing.assert_allclose(found[0, :4], [-0.75, 72, -65.25, -64.5], atol=2)
+
+
+def test_versions_of_test_photos_leave_training_and_evaluate_agrees(capsys):
+    birds("set/train", "set/test")
+    for path in sorted(Path("set/train/gull").iterdir())[:3]:
+        Image.open(path).reduce(2).save(f"set/test/gull/small{path.name}")
+    assert run("set", "run")["count"] == as_json(capsys, "run")["count"] == 23
+    assert held_out("run")["left_out"] == [f"train/gull/00{i}.jpg" for i in range(3)]
+
+
+@pytest.mark.parametrize("classes", [("gull", "tern"), ("Larus", "Sterna")])
+def test_test_photos_that_an_earlier_run_learned_are_not_scored(classes, capsys):
+    birds("first")
+    run("first", "one")
+    for old, new in zip(("gull", "tern"), classes, strict=True):
+        noise_photos(f"set/train/{new}")
+        shutil.copytree(f"first/{old}", f"set/test/{new}")
+    rate("set")
+    scores = run("set", "two", weights="one", calibrate=True)
+    assert "on 4 images" in capsys.readouterr().err  # the temperature's photos
+    assert scores["count"] == as_json(capsys, "two")["count"] == 4
+    assert run("set", "two", resume=True, weights="one", calibrate=True) == scores
+
+
+def test_a_rating_hides_nothing_that_an_earlier_run_learned():
+    birds("set")
+    run("set", "first")
+    rate("set")
+    run("set", "second", weights="first", split_seed=1)
+    assert held_out("second")["test"] == held_out("first")["test"]
+
+
+def test_a_class_with_one_photo_is_named(capsys):
+    birds("set")
+    noise_photos("set/lone auk", count=1)
+    split("set")
+    assert "lone auk" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_a_given_test_split_stays_whole_and_its_copies_leave_training(capsys):
@@ -198,10 +299,11 @@ def test_a_photo_is_decoded_for_checking_only_once(photos, monkeypatch):
     assert [call.args[0] for call in read.call_args_list] == [photos / "gull" / "0.png"]
 
 
-def test_stray_bytes_in_the_memo_do_no_harm(photos):
-    before, memo = split(photos), Path("cache/thumbnails.txt")
-    memo.write_bytes(b"\xff\xfe\x81\0 junk" + memo.read_bytes()[:-100])
-    assert split(photos) == split(photos) == before
+def test_damaged_signatures_in_the_cache_do_no_harm(photos):
+    before, files = split(photos), list(Path("cache").glob("photos-*/*"))
+    for path in files:
+        path.write_bytes(files[0].read_bytes()[:-4] + b"junk")
+    assert len(files) == 21 and split(photos) == before
 
 
 def test_other_photos_under_the_old_names_are_no_way_to_resume(checkpoint, photos):
@@ -215,4 +317,4 @@ def test_versions_that_fill_most_of_a_small_class_stay_together(split_seed):
     birds("set", count=3)
     write_versions(Image.open("set/gull/000.jpg"), "set/gull/000")
     parts = split("set", split_seed=split_seed)
-    assert sum(name.startswith("gull/000") for name in parts["learn"]) == 7
+    assert sum(name.startswith("gull/000") for name in parts["learn"]) == 8

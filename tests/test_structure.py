@@ -8,7 +8,9 @@ from graphlib import TopologicalSorter
 import pytest
 from conftest import ROOT
 
-PATHS = [p for folder in ("", "support", "experiments") for p in (ROOT / folder).glob("*.py")]
+PATHS = [
+    p for folder in ("", "support", "workflow", "experiments") for p in (ROOT / folder).glob("*.py")
+]
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in PATHS
@@ -44,20 +46,32 @@ def test_that_check_sees_both_kinds():
     assert borrowed(ast.parse("from a import _b\nc._d(self._e)")) == {"_b", "_d"}
 
 
-def test_the_layers():
+ROWS = ["rsvd", "svdvit", "support", "weights_convert", "data", "workflow", "evaluate", "train"]
+ROWS += ["experiments"]
+
+
+def row(name):
+    return ROWS.index(name.partition(".")[0])
+
+
+@pytest.mark.parametrize("name", sorted(TREES))
+def test_a_file_imports_only_from_its_own_folder_and_the_rows_above_it(name):
+    used = imports(TREES[name]) & TREES.keys()
+    assert all(row(other) <= row(name) for other in used)
+    if name.startswith("support"):  # It takes only plain values, so it needs no model either.
+        assert all(other.startswith("support") for other in used)
+
+
+def test_no_imports_go_in_a_circle():
     graph = {name: imports(tree) & TREES.keys() for name, tree in TREES.items()}
-    TopologicalSorter(graph).prepare()  # It raises on a cycle.
-    assert (graph["rsvd"], graph["svdvit"]) == (set(), {"rsvd"})
-    for name, used in graph.items():
-        if not name.startswith("experiments"):
-            assert not any(other.startswith("experiments") for other in used), name
-            assert name == "train" or not used & {"train", "evaluate"}, name
+    order = list(TopologicalSorter(graph).static_order())  # It raises on a cycle.
+    assert order.index("rsvd") < order.index("svdvit") < order.index("train")
 
 
-@pytest.mark.parametrize("name", [name for name in sorted(TREES) if name.startswith("support")])
-def test_support_imports_no_script_even_for_an_annotation(name):
-    scripts = {other for other in TREES if "." not in other}
-    assert imports(TREES[name]) & scripts == set()
+@pytest.mark.parametrize("name", ["train", "data", "evaluate"])
+def test_no_function_in_a_command_is_over_50_lines(name):
+    functions = [node for node in ast.walk(TREES[name]) if isinstance(node, ast.FunctionDef)]
+    assert [f.name for f in functions if f.end_lineno - f.lineno >= 50] == []
 
 
 def test_that_check_sees_into_blocks():

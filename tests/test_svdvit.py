@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from conftest import run, small_model
 
 import svdvit
-from svdvit import SPC, VARIANTS, Config, Subspace, SVDViT, load_checkpoint
+from svdvit import SELECTIONS, SPC, VARIANTS, Config, Subspace, SVDViT, load_checkpoint
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(1))
 
@@ -271,6 +271,7 @@ def test_every_parameter_gets_a_gradient(variant, precision):
 @pytest.mark.parametrize("layer", [0, 2, 3])
 @pytest.mark.parametrize("variant", VARIANTS[3:])
 def test_a_blank_image_is_harmless_even_when_all_tokens_are_alike(variant, layer):
+    layer = min(layer, 2) if variant in SELECTIONS else layer  # A block must follow those.
     model = small_model(variant=variant, layer=layer).train()
     model.pos_embed.data.zero_()
     logits = model(torch.zeros(2, 3, 16, 16))
@@ -412,3 +413,15 @@ def test_attentive_pools_as_pytorchs_attention_does():
     readout, x = small_model(variant="attentive", patch_weight=0.5).readout, torch.randn(1, 17, 24)
     sums = F.scaled_dot_product_attention(readout.queries[None], x[:, 1:], x[:, 1:]).flatten()
     close(readout(x)[0], torch.cat([2 * x[0, 0] / x[0, 0].norm(), 0.5 * sums / sums.norm()]))
+
+
+def test_spc_checks_its_rank_against_the_tokens_that_it_is_given():
+    with pytest.raises(ValueError, match="50"):
+        SPC(tokens=50, dim=64, rank=60)
+    assert SPC(tokens=400, dim=256, rank=200)(torch.randn(1, 400, 256)).shape == (1, 599, 256)
+
+
+@pytest.mark.parametrize("photo", ["a.jpg", torch.zeros(3, 8, 8), torch.zeros(8, 8, 3).numpy()])
+def test_preprocess_asks_for_a_pillow_image(photo):
+    with pytest.raises(ValueError, match="Image.open"):
+        small_model().preprocess(photo)

@@ -168,7 +168,7 @@ def test_a_grid_stops_at_runs_from_before_a_change(
     if change == "the weights":
         shutil.copy(run(photos, "other", seed=1)["out"] + "/ckpt.pt", checkpoint)
     elif change == "the code":
-        monkeypatch.setattr("support.run_folder.hash_code", lambda *_: "edited")
+        monkeypatch.setattr("workflow.origin.MODULES", ())
     else:
         (folder / "config.yaml").write_text(
             (folder / "config.yaml").read_text().replace("\nepochs: 2", "\nepochs: 9")
@@ -178,6 +178,8 @@ def test_a_grid_stops_at_runs_from_before_a_change(
         assert f"{folder} ran before a change: {change}\n" in capsys.readouterr().err
     tables.main(["grid.yaml", "--seeds", "0", "1", "--reuse-older"])
     assert len(started) == 2
+    tables.main(["grid.yaml", "--seeds", "0", "1", "--redo-older"])
+    assert len(started) == 3 and len(list(Path("runs/grids/older").glob("*/metrics.jsonl"))) == 1
 
 
 def test_a_finished_report_is_never_replaced_by_an_unfinished_one(photos, started, capsys):
@@ -220,13 +222,13 @@ def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):
     write_grid(photos, compare=["dataset"], runs=[*runs, {"variant": "subspace", "lr": 0.2}])
     tables.main(["grid.yaml"])
     last = list(csv.DictReader(Path("runs/grids/grid.csv").read_text().splitlines()))[-1]
-    assert last["model"] == "subspace" and last["minus cls"] and last["minus mean"]
+    assert last["model"] == "subspace iterations=1" and last["minus cls"] and last["minus mean"]
 
 
 def test_a_broken_run_is_resumed(photos, started, monkeypatch, capsys):
     write_grid(photos)
     with monkeypatch.context() as patch:
-        patch.setattr("support.run_folder.report_epoch", lambda *_: sys.exit("error: killed"))
+        patch.setattr("support.history.report", lambda *_: sys.exit("error: killed"))
         fails(tables.main, "grid.yaml")
     capsys.readouterr()
     tables.main(["grid.yaml", "--keep-checkpoints"])
@@ -247,6 +249,7 @@ def test_a_slurm_array_takes_each_run_once(photos, started, monkeypatch, capsys)
     assert "gaps" in fails(tables.main, "grid.yaml")
 
 
+@pytest.mark.slow
 def test_two_processes_under_torchrun_share_a_grid_and_a_cache(photos):
     write_grid(photos, freeze=2, augment=False, runs=[{"variant": ["cls", "spc"]}, {"layer": 9}])
     with socket.socket() as probe:

@@ -9,11 +9,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import DEFAULT, Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 from conftest import (
+    CPU,
     RECIPE,
     fails,
     first_model,
@@ -24,15 +25,17 @@ from conftest import (
     run,
     script,
     small_model,
+    stop_at,
 )
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import evaluate
 import train
-from support import hardware, run_folder
+from support import hardware
 from support.shapes import draw_shape
 from svdvit import READOUTS, VARIANTS, load_checkpoint
 from train import Settings
+from workflow import run_folder
 
 IMAGES, LABELS = torch.randn(7, 3, 16, 16), torch.arange(7) % 5
 
@@ -49,7 +52,7 @@ def assert_same_run(a, b):
 
 def loss_for(forward, sizes=(1, 1, 1, 1, 1), **changes):
     labels = [label for label, size in enumerate(sizes) for _ in range(size)]
-    return train.make_loss(forward, Settings(**RECIPE | changes), labelled(labels, sizes))
+    return train.make_loss(forward, Settings(**RECIPE | changes), labelled(labels, sizes), CPU)
 
 
 def stepper(model, **changes):
@@ -58,15 +61,9 @@ def stepper(model, **changes):
     optimizer = train.make_optimizer(model, s)
     for group in optimizer.param_groups:
         group["lr"] = group["peak"]
-    loss_of = loss_for(hardware.running(model, torch.device("cpu"), s.precision), **changes)
+    loss_of = loss_for(hardware.with_autocast(model, torch.device("cpu"), s.precision), **changes)
     scaler = torch.amp.GradScaler("cpu", enabled=s.precision == "float16")
-    return lambda x, y: train.step(loss_of, optimizer, scaler, x, y, s.micro_batch)
-
-
-def stop_at(monkeypatch, when, error):
-    """Raise the error at that step, counted from now."""
-    steps = Mock(wraps=train.step, side_effect=[DEFAULT] * when + [error])
-    monkeypatch.setattr(train, "step", steps)
+    return lambda x, y: train.step(train.Learner(loss_of, optimizer, scaler), x, y, s.micro_batch)
 
 
 def test_the_schedule_matches_pytorchs():
@@ -90,8 +87,8 @@ def test_the_optimizer_gets_those_rates_over_a_broken_and_resumed_run(photos, mo
     with register_optimizer_step_pre_hook(
         lambda optimizer, *_: rates.append([group["lr"] for group in optimizer.param_groups])
     ):
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            stop_at(patch, 6, KeyboardInterrupt())
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            stop_at(patched, 6, KeyboardInterrupt())
             run(photos, "run", **recipe)
         run(photos, "run", **recipe, resume=True)
     # Three steps an epoch: a third, two thirds and all of the peak, and then cos² from 0 to 80°.
@@ -130,7 +127,9 @@ def test_accumulated_steps_match_a_plain_loop(optimizer, smoothing):
         )
         loss.backward()
         reference.step()
-        assert step(IMAGES.double(), LABELS) == pytest.approx(loss.item(), rel=1e-5)
+        target = torch.tensor([1 - smoothing, 0, 0, 0, 0]) + smoothing / 5
+        floor = torch.distributions.Categorical(target).entropy()
+        assert step(IMAGES.double(), LABELS) == pytest.approx((loss - floor).item(), rel=1e-5)
     torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
 
 
@@ -143,6 +142,24 @@ def test_weight_decay_shrinks_each_weight_by_the_rate_times_the_decay(optimizer)
     for name, before in start.named_parameters():
         shrunk = plain.get_parameter(name) - decayed.get_parameter(name)
         torch.testing.assert_close(shrunk, 0.1 * 0.5 * before, atol=1e-5, rtol=0)
+
+
+def test_the_loss_of_a_perfect_answer_is_zero_with_smoothing_too():
+    perfect = (0.7 * torch.eye(5) + 0.3 / 5).log()
+    assert abs(loss_for(torch.clone, label_smoothing=0.3)(perfect, torch.arange(5))) < 1e-5
+
+
+def test_a_step_reads_one_number_back_from_the_device():
+    """Each such read makes the host wait for a GPU. The loss must also need no copy to the host."""
+    model = small_model(variant="cls").to("meta")
+    learn, s = labelled(range(5), "abcde"), Settings(**RECIPE, label_smoothing=0.3)
+    loss_of = train.make_loss(model, s, learn, hardware.Machine(torch.device("meta"), "float32"))
+    learner = train.Learner(
+        loss_of, torch.optim.SGD(model.parameters()), torch.amp.GradScaler(enabled=False)
+    )
+    with patch.object(torch.Tensor, "item", Mock(return_value=1.0)) as item:
+        assert train.step(learner, IMAGES.to("meta"), LABELS, 2) == 1.0
+    assert item.call_count == 1
 
 
 def test_logit_adjustment_is_menons_loss():
@@ -173,7 +190,7 @@ def test_logit_adjustment_counts_only_the_photos_that_are_learned_from(photos, m
     noise_photos(photos / "gull", count=13)
     monkeypatch.setattr(train, "make_loss", spy := Mock(wraps=train.make_loss))
     run(photos, "run", logit_adjustment=1, epochs=1)
-    assert torch.tensor(spy.call_args.args[-1].labels).bincount().tolist() == [16, 6, 6]
+    assert torch.tensor(spy.call_args.args[2].labels).bincount().tolist() == [16, 6, 6]
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
@@ -194,9 +211,9 @@ def test_a_bad_batch_never_reaches_the_weights(fault, precision):
 def test_skips_are_counted_and_many_stop_the_run(photos, monkeypatch):
     step, numbers = train.step, iter(range(999))
 
-    def spoiled(loss_of, optimizer, scaler, x, y, size):
+    def spoiled(learner, x, y, size):
         bad = (number := next(numbers)) == 2 or number >= 36
-        return step(loss_of, optimizer, scaler, x * math.nan if bad else x, y, size)
+        return step(learner, x * math.nan if bad else x, y, size)
 
     monkeypatch.setattr(train, "step", spoiled)
     message = fails(train.main, *flags(photos, "run", batch_size=1, epochs=5))
@@ -284,12 +301,18 @@ def test_a_run_is_never_overwritten(photos):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"optimizer": "sgd"}, {"precision": "float16"}, {"freeze": 2, "augment": False}]
+    "changes",
+    [
+        {"optimizer": "sgd"},
+        {"precision": "float16"},
+        {"freeze": 2, "augment": False},
+        {"freeze": 3, "augment": False, "variant": "foreground"},
+    ],
 )
 def test_ctrl_c_prints_a_command_that_resumes_exactly(photos, monkeypatch, capsys, changes):
     run(photos, "whole", epochs=3, **changes)
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        stop_at(patch, 4, KeyboardInterrupt())
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):
+        stop_at(patched, 4, KeyboardInterrupt())
         train.main(flags(photos, "broken", epochs=3, **changes))
     assert len(load_checkpoint("broken/ckpt.pt")[1]["history"]) == 1
     train.main(shlex.split(capsys.readouterr().err.splitlines()[-1])[2:])
@@ -318,8 +341,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(photos, monkeypatch):
     import resource
 
     run(photos, "whole", epochs=3)
-    with monkeypatch.context() as patch:
-        stop_at(patch, 3, torch.OutOfMemoryError())
+    with monkeypatch.context() as patched:
+        stop_at(patched, 3, torch.OutOfMemoryError())
         assert "--micro-batch" in fails(train.main, *flags(photos, "broken", epochs=3))
     before, limits = Path("broken/ckpt.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
@@ -336,8 +359,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(photos, monkeypatch):
 
 def test_a_run_moves_with_its_photos(photos, tmp_path, monkeypatch):
     run(photos, "whole")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        stop_at(patch, 3, KeyboardInterrupt())
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        stop_at(patched, 3, KeyboardInterrupt())
         run(photos, "broken")
     run(photos.rename(tmp_path / "moved"), Path("broken").rename("there"), resume=True)
     assert_same_run("whole", "there")
@@ -360,7 +383,7 @@ def test_a_compiled_step_has_eagers_gradient(monkeypatch):
     tokens = torch.randn(7, 17, 24) / torch.arange(1, 18)[:, None]
     for compiled in (False, True):
         model, x = small_model(layer=3), tokens.clone().requires_grad_()
-        forward = hardware.running(
+        forward = hardware.with_autocast(
             lambda x, m=model: m.finish(x, 3), torch.device("cpu"), "bfloat16"
         )
         loss_for(torch.compile(forward) if compiled else forward)(x, LABELS).backward()

@@ -9,7 +9,7 @@ import safetensors.torch
 import timm
 import torch
 import transformers
-from conftest import SMALL, fails, first_model, parse, run, weights_or_skip
+from conftest import SMALL, fails, first_model, parse, run, weights_file
 
 import train
 import weights_convert
@@ -57,17 +57,19 @@ IMAGENET = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 
 
 @torch.no_grad()
+@pytest.mark.real
 def test_augreg_matches_timm():
     theirs = timm.create_model("vit_base_patch16_224", num_classes=21843).eval()
-    theirs.load_state_dict(safetensors.torch.load_file(weights_or_skip("augreg")))
+    theirs.load_state_dict(safetensors.torch.load_file(weights_file("augreg")))
     ours = load_pretrained(Config(variant="cls", num_classes=0), "augreg")
     images, _ = pixels(224, *IMAGENET)
     assert (ours(images) - theirs.forward_features(images)[:, 0]).abs().max() < 1e-4
 
 
 @torch.no_grad()
+@pytest.mark.real
 def test_dinov2_matches_transformers():
-    Path("model.safetensors").symlink_to(weights_or_skip("dinov2-small"))
+    Path("model.safetensors").symlink_to(weights_file("dinov2-small"))
     transformers.Dinov2Config(
         hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14
     ).save_pretrained(".")
@@ -329,10 +331,13 @@ def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkey
     (served := folder / "a/b/resolve/main/model.safetensors").parent.mkdir(parents=True)
 
     served.write_bytes(content[:-1])
-    assert "invalid hash" in fails(main, "--out", "a.pt")
-    assert not list((tmp_path / "home").rglob("*.safetensors*"))
+    assert "checksum" in fails(main, "--out", "a.pt")
+    assert not list((tmp_path / "home").rglob("b.safetensors*"))
     served.write_bytes(content)
     main(["--out", "a.pt"])
+    next((tmp_path / "home").rglob("b.safetensors")).write_bytes(content[:-4] + b"junk")
+    main(["--out", "mended.pt"])
+    assert_backbone(torch.load("mended.pt"), reference)
     served.unlink()
     main(["--out", "b.pt"])
     assert_backbone(torch.load("b.pt"), reference)

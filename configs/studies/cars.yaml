@@ -1,5 +1,5 @@
 # All of Cars, with every block frozen and each variant at its default rate.
-# Run on AMD EPYC cores, one to a run, in float32.
+# Run at commit 79ba847, on AMD EPYC cores, one to a run, in float32.
 config: configs/quick.yaml
 dataset: cars
 crop: 1

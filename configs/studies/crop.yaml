@@ -1,6 +1,7 @@
 # The central crop against the whole photo, on validation photos of the slices.
 # Run at commit a4f9a15, on two Intel Xeon cores, in float32.
 config: configs/quick.yaml
+variant: whitened
 val_fraction: 0.25
 eval_every: 10
 save_every: 10

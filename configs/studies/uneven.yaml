@@ -1,6 +1,7 @@
 # Which tau for uneven classes? docs/data.md says how to make these folders from training photos.
 # Run at commit a4f9a15, on two cores, most of them Intel Xeon, in float32.
 config: configs/quick.yaml
+variant: whitened
 eval_every: 10
 save_every: 10
 crop: 0.875

@@ -15,10 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+if not __package__:  # Run as a file, Python looks for modules only in this file's own folder.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
 import svdvit
 import train
 from docs.exercises import blanks, solutions
-from experiments.intervals import mean_interval
+from experiments.intervals import between, mean_interval
 
 
 class Wrong(Exception):
@@ -126,9 +129,8 @@ def compare(answers: Any, flags: list[str]) -> None:
         accuracies = ", ".join(f"{np.mean(each):.1f}" for each in seeds)
         print(f"{variant}, % of test images right, by seed: {accuracies}")
     mean, half = mean_interval(np.subtract(correct["mine"], correct["cls"]))
-    print(
-        f"mine minus cls: {mean:+.1f} points, 95% interval {mean - half:+.1f} to {mean + half:+.1f}"
-    )
+    low, high = between(mean, half, -100, 100)
+    print(f"mine minus cls: {mean:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}")
     print("That is more than noise." if abs(mean) > half else "That could be noise: it spans zero.")
 
 

@@ -7,11 +7,13 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from conftest import birds, fails, flags, make_photos, noise_photos
+from conftest import birds, fails, flags, make_photos, noise_photos, run
 from PIL import Image
 
 import data
 import train
+from workflow import splits
+from workflow.leakage import Learned
 
 
 def test_litter_is_neither_class_nor_image(photos):
@@ -174,7 +176,7 @@ def test_listing_and_splitting_grow_linearly():
             began = time.process_time()
             split = data.load(str(classes))[0]
             split.hashes = split.names
-            data.hold_out(split, 0.2, 0, {}, set())
+            splits.hold_out(split, 0.2, 0, Learned(), {})
             times.append(time.process_time() - began)
         return min(times)
 
@@ -197,3 +199,16 @@ def test_no_class_or_file_vanishes_without_a_word(capsys):
     assert split.picture(split.names.index("skua/a.jp2")).getpixel((0, 0)) == (255, 0, 0)
     said = capsys.readouterr().err
     assert "2 .dng, 1 .pdf" in said and "give no class: petrel." in said
+
+
+def test_our_own_folders_never_become_classes():
+    noise_photos("gull", "tern")
+    for out in (None, "elsewhere/mine"):
+        folder = run(".", out, freeze=2, augment=False)["out"]
+        noise_photos(folder, "runs", "data/CUB_200_2011/images", count=1)
+    assert data.load(".")[0].classes == ["gull", "tern"]
+
+
+def test_a_users_class_may_have_one_of_those_names():
+    noise_photos("set/runs", "set/cache", "set/data")
+    assert data.load("set")[0].classes == ["cache", "data", "runs"]

@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import filelock
 import pytest
 import torch
-from conftest import RECIPE, fails, flags, make_photos, run
+from conftest import RECIPE, fails, flags, interrupted, make_photos, run
 
 import train
 
@@ -67,11 +68,11 @@ def test_a_run_reads_a_checkpoint_once(checkpoint, photos, monkeypatch):
     assert load.call_count == 2
 
 
-def test_resume_takes_the_newest_checkpoint_that_agrees(photos):
+def test_each_command_resumes_its_own_run(photos):
     first, second = (run(photos, None, lr=lr)["out"] for lr in (0.01, 0.02))
     Path("runs/photos-spc-2-run3").mkdir()  # an aborted start
     assert run(photos, None, lr=0.01, resume=True)["out"] == first
-    assert train.run(["--dataset", "photos", "--resume"])["out"] == second
+    assert run(photos, None, lr=0.02, resume=True)["out"] == second
     assert run(photos, None, lr=0.03, resume=True)["out"].endswith("run4")
     assert run(make_photos(Path("other/photos"), count=5), None, lr=0.01, resume=True)[
         "out"
@@ -100,5 +101,72 @@ def test_resume_tells_runs_apart_by_their_weights_files(checkpoint, photos):
 
 
 def test_a_file_system_without_locks_still_takes_a_run(photos, monkeypatch):
-    monkeypatch.setattr("filelock.FileLock.acquire", Mock(side_effect=OSError(37, "No locks")))
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(37, "No locks")))
     assert run(photos, "run")["count"] == 3
+
+
+def test_nor_is_a_killed_runs_lock_mistaken_for_another_run_there(photos, monkeypatch, capsys):
+    Path("run").mkdir()
+    Path("run/.lock").touch()
+    monkeypatch.setattr("filelock.FileLock.acquire", Mock(side_effect=filelock.Timeout("")))
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(38, "Not implemented")))
+    assert run(photos, "run")["count"] == 3 and "no locks" in capsys.readouterr().err
+
+
+def test_out_may_name_the_checkpoint_itself(photos):
+    interrupted(flags(photos, "run"), 4)
+    assert train.run(["--out", "run/ckpt.pt", "--resume"]) == run(photos, "whole") | {"out": "run"}
+
+
+@pytest.mark.parametrize("more", [[], ["--out", "typo"], ["--epochs", "3"]])
+def test_with_nothing_to_resume_and_no_data_set_it_lists_the_runs(photos, more):
+    out = run(photos, None)["out"]
+    assert out in fails(train.main, "--resume", *more)
+    assert not Path("data").exists() and not Path("typo").exists()
+
+
+def test_with_a_data_set_it_says_that_it_starts_afresh(photos, capsys):
+    assert run(photos, "new", resume=True)["count"] == 3 and "afresh" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lost", [[], ["photos.json", "origin.json", "metrics.jsonl"]])
+@pytest.mark.parametrize("by", ["its folder", "its command"])
+def test_a_run_that_stopped_before_its_first_checkpoint_starts_again(photos, lost, by):
+    interrupted(flags(photos, "run"), 1)
+    for name in lost:
+        Path("run", name).unlink()
+    again = ["--out", "run"] if by == "its folder" else flags(photos, "run")
+    assert train.run([*again, "--resume"]) == run(photos, "whole") | {"out": "run"}
+    assert Path("run/config.yaml").read_text() == Path("whole/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("other", [{"val_fraction": 0.3}, {"seed": 1}])
+def test_resume_takes_the_run_that_this_very_command_began(photos, other):
+    interrupted(flags(photos, None), 4)
+    interrupted(flags(photos, None, **other), 3)
+    assert run(photos, None, resume=True, workers=0)["out"].endswith("run1")
+
+
+def test_it_stops_at_an_unfinished_run_that_another_command_began(photos):
+    interrupted(flags(photos, None, seed=1), 4)
+    assert "run1" in fails(train.main, *flags(photos, None, resume=True))
+    run(photos, None, seed=1, resume=True)
+    assert run(photos, None, resume=True)["out"].endswith("run2")
+
+
+def test_an_older_releases_run_is_found_unless_there_is_doubt(photos):
+    def as_an_older_release(**changes):
+        out = Path(run(photos, None, **changes)["out"])
+        (out / "origin.json").write_text("{}")
+        torch.save(torch.load(out / "ckpt.pt") | {"origin": {}}, out / "ckpt.pt")
+
+    as_an_older_release()
+    assert train.run(["--dataset", "photos", "--resume"])["out"].endswith("run1")
+    as_an_older_release(val_fraction=0.3)
+    message = fails(train.main, "--dataset", "photos", "--resume")
+    assert "run1" in message and "run2" in message
+
+
+def test_more_epochs_get_the_advice_that_works(checkpoint, photos):
+    assert "--weights run" in fails(train.main, *flags(photos, "run", resume=True, epochs=4))
+    assert run(photos, "longer", weights="run", epochs=4)["count"] == 3

@@ -9,24 +9,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from support.console import UserError, note, some
+from support.console import note, some
+from support.errors import UserError
 from support.photo_files import SUFFIXES
 
 TRAIN_WORDS = ("train", "training", "trainval")
 TEST_WORDS = ("test", "val", "valid", "validation", "testing", "eval")  # best first
 FILLER = re.compile("(images?|imgs?|photos|data|dataset|set)$")  # alone, or as in "traindata"
+DOWNLOADS = ("CUB_200_2011", "fgvc-aircraft-2013b", "food-101", "waterbirds")  # under data/
 Rows = list[tuple[str, Any, str]]  # for each image: its name, its source and its class
 
 
 def text(name: str) -> str:
-    """macOS spells é as two characters and others as one. A name must match across systems."""
+    """Normalize a name, since macOS stores é as two characters and other systems as one."""
     return unicodedata.normalize("NFC", name)
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's contents in order, without the litter that systems leave."""
+    """A folder's contents in order, without hidden files and without our own output."""
     found = [e for e in os.scandir(folder) if not e.name.startswith((".", "__MACOSX", "@eaDir"))]
+    found = [entry for entry in found if not (entry.is_dir() and is_ours(Path(entry.path)))]
     return sorted(found, key=lambda entry: text(entry.name))
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether we wrote this folder. With `--dataset .`, it lies among the user's classes."""
+    if folder.name in ("runs", "cache") and folder.parent.resolve() == Path.cwd():
+        return True
+    if folder.name == "runs" and any(folder.glob("*/origin.json")):
+        return True
+    if folder.name == "data" and any((folder / name).is_dir() for name in DOWNLOADS):
+        return True
+    return (folder / "config.yaml").is_file() and (folder / "origin.json").is_file()
 
 
 def walk(folder: Path, above: dict[str, Path] | None = None) -> Iterator[Path]:
@@ -75,7 +89,7 @@ def find_photos(arguments: list[str]) -> list[str]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """Those that hold an image, at any depth."""
+    """The subfolders that hold an image, at any depth."""
     found = (folder / entry.name for entry in entries(folder) if entry.is_dir())
     return [path for path in found if has_photos(path)]
 
@@ -109,8 +123,8 @@ def csv_advice(root: Path) -> str:
 
 
 def role(folder: Path) -> tuple[str | None, list[str]]:
-    """The word of a folder's name that would make it a split, and the words that say of what:
-    `seg_train` gives ("train", ["seg"]), and `contest` gives None."""
+    """Split a folder's name into the word that marks a split, such as "train", and its other
+    words. `seg_train` gives ("train", ["seg"]), and `contest` gives (None, ["contest"])."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower())
     words = [FILLER.sub("", word) for word in words]
     found = next((word for word in words if word in TRAIN_WORDS + TEST_WORDS), None)
@@ -123,7 +137,7 @@ def inside(split: Path) -> Path:
 
 
 def may_be_split(folder: Path) -> bool:
-    """For a folder with a split's word in its name, but no partner: does it hold classes?"""
+    """Whether a lone folder with a name like "train" holds class folders, and so is a split."""
 
     def names_in(path: Path) -> set[str]:
         return {each.name for each in subfolders(inside(path))}
@@ -142,8 +156,8 @@ def may_be_split(folder: Path) -> bool:
 def find_splits(root: Path) -> tuple[list[Path], list[Path]]:
     """The folders that are training and test splits. Both are empty if all are classes.
 
-    `train` beside `bus` is a class, and so are `bullet_train` and `test_tube`. It takes a pair of
-    names that agree but for the one word, or else folders inside that look like classes.
+    `train` beside `bus` is a class, and so are `bullet_train` and `test_tube`. A folder is a split
+    only if another has the same name apart from that word, or if it holds class folders itself.
     """
     named = {root / e.name: role(root / e.name) for e in entries(root) if e.is_dir()}
     named = {path: words for path, words in named.items() if words[0] and has_photos(path)}

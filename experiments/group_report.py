@@ -1,0 +1,88 @@
+"""The table of a report that gives each group's accuracy, and the worst group's."""
+
+import math
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from experiments.intervals import between, mean_interval
+from experiments.markdown import escape, table
+from support.scores import MOST_GROUPS, large_groups
+
+LEGEND = (
+    "A group is a folder inside a class folder. Each figure is the percentage of its images that "
+    "are right, with a 95% interval. Where two models have different worst groups, the difference "
+    "between those is not paired."
+)
+
+
+class Model(NamedTuple):
+    dataset: str
+    label: str
+    runs: dict[int, dict[str, Any]]  # the finished ones, by seed
+    baselines: Mapping[str, dict[int, dict[str, Any]]]  # the same for each model to compare with
+
+
+def pack(groups: list[str]) -> list[tuple[str, int]]:
+    """Each image's group, as a record keeps it: a name, and how many images in a row have it."""
+    return [(name, len(list(images))) for name, images in groupby(groups)]
+
+
+def members(run: dict[str, Any]) -> dict[str, list[int]]:
+    """Each group's images. If the groups are many, but the classes share a few folder names such
+    as day and night, then we pool each of those over the classes."""
+    groups = [name for name, count in run.get("groups", []) for _ in range(count)]
+    pooled = ["*/" + name.partition("/")[2] for name in groups]
+    many = len(set(groups)) > MOST_GROUPS >= len(set(pooled))
+    return large_groups(pooled if many else groups)
+
+
+def answers(runs: dict[int, dict[str, Any]], seeds: list[int]) -> np.ndarray:
+    """100 for each image that a run got right, and 0 for the others: (seeds, images)."""
+    return np.array([[100.0 * int(digit) for digit in runs[seed]["correct"]] for seed in seeds])
+
+
+def worst(correct: np.ndarray, groups: dict[str, list[int]]) -> str:
+    return min(groups, key=lambda name: correct[:, groups[name]].mean())
+
+
+def lead(ours: np.ndarray, theirs: np.ndarray, groups: dict[str, list[int]]) -> tuple[float, float]:
+    """How far one model's worst group is above another's, and the half-width of the interval."""
+    first, second = worst(ours, groups), worst(theirs, groups)
+    if first == second:
+        return mean_interval((ours - theirs)[:, groups[first]])
+    a, half_a = mean_interval(ours[:, groups[first]])
+    b, half_b = mean_interval(theirs[:, groups[second]])
+    return a - b, math.hypot(half_a, half_b)
+
+
+def cells(model: Model) -> dict[str, str]:
+    """One model's row, by column. It is empty if the model's images have no groups."""
+    first = next(iter(model.runs.values()), {})
+    if not (groups := members(first)) or len({run["images"] for run in model.runs.values()}) > 1:
+        return {}
+
+    def figure(mean: float, half: float, signed: bool = False) -> str:
+        low, high = between(mean, half, -100 * signed, 100)
+        return "{0:{3}.1f} [{1:{3}.1f}, {2:{3}.1f}]".format(mean, low, high, "+" * signed)
+
+    correct = answers(model.runs, list(model.runs))
+    found = {name: figure(*mean_interval(correct[:, images])) for name, images in groups.items()}
+    row = {"Data": escape(model.dataset), "Model": escape(model.label)}
+    row |= {escape(name): text for name, text in found.items() if len(found) <= MOST_GROUPS}
+    row["Worst group"] = found[worst(correct, groups)]
+    for name, other in model.baselines.items():
+        if seeds := [s for s in model.runs if other.get(s, {}).get("images") == first["images"]]:
+            difference = lead(answers(model.runs, seeds), answers(other, seeds), groups)
+            row[f"Worst, minus {escape(name)}"] = figure(*difference, signed=True)
+    return row
+
+
+def markdown(models: list[Model]) -> str:
+    if not (rows := list(filter(None, map(cells, models)))):
+        return ""
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    header.sort(key=lambda column: column.startswith("Worst"))
+    return f"\n{table(header, [[row.get(c, '') for c in header] for row in rows])}\n{LEGEND}\n"

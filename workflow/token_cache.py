@@ -1,0 +1,160 @@
+"""Computing the frozen part of a model only once for each photo.
+
+Frozen blocks always turn the same photo into the same tokens, so we keep those on disk, in a file
+named by the photo's hash. A stale cache would give wrong numbers that look plausible. So the files'
+folder is named by a hash of everything else that the tokens depend on.
+"""
+
+import hashlib
+import shutil
+import tempfile
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+import data
+import rsvd
+import svdvit
+from support import cache, hardware, photo_files, shapes
+from support.console import progress, say
+from support.files import user_path
+from support.hardware import Forward, Machine
+from support.hashes import hash_code
+from svdvit import SVDViT
+from workflow.defaults import Values
+from workflow.leakage import refuse_if_edited
+
+
+class Tokens(Dataset):
+    """Takes the place of `data.Photos`, and gives each photo's cached tokens with its label."""
+
+    def __init__(self, folder: Path, shape: torch.Size, split: data.Split) -> None:
+        self.folder, self.shape, self.hashes, self.labels = (
+            folder,
+            shape,
+            split.hashes,
+            split.labels,
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, int]:
+        tokens = cache.reread(self.folder / self.hashes[key[0]], np.float32, self.shape.numel())
+        return torch.from_numpy(tokens).view(self.shape), self.labels[key[0]]
+
+
+class Features(Dataset):
+    """Takes the place of `data.Photos`, and gives what the head reads of each photo."""
+
+    def __init__(self, rows: Tensor, labels: list[int]) -> None:
+        self.rows, self.labels = rows, labels
+
+    def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, int]:
+        return self.rows[key[0]], self.labels[key[0]]
+
+
+def skip_frozen(
+    s: Values, model: SVDViT, sets: list[data.Photos], machine: Machine
+) -> tuple[Forward, list[Any]]:
+    """The part of the model that learns, and for each set of photos, a dataset of its inputs."""
+    readout_learns = model.readout is not None and any(True for _ in model.readout.parameters())
+    if s["freeze"] == s["depth"] and s["freeze_norm"] and not (model.spc or readout_learns):
+        return model.head, [features(s, model, photos, machine) for photos in sets]
+    tokens = [cached_tokens(s, model, photos, machine) for photos in sets]
+    return partial(model.finish, start=s["freeze"]), tokens
+
+
+@torch.no_grad()
+def features(s: Values, model: SVDViT, photos: data.Photos, machine: Machine) -> Features:
+    """What the head reads of each photo. This is quick to compute from cached tokens, so we don't
+    keep it after the run. A temporary file holds it, since it may not fit in memory."""
+    dataset: Any = photos
+    encode: Forward = model.eval().features
+    if s["cache"] and s["freeze"]:
+        dataset = cached_tokens(s, model, photos, machine)
+        encode = partial(model.encode, start=s["freeze"])
+    encode = hardware.with_autocast(encode, *machine)
+    shape = len(photos), model.readout.width if model.readout else s["dim"]
+    folder = Path(dataset.folder if dataset is not photos else tempfile.gettempdir())
+    require_room(folder, 4 * shape[0] * shape[1], f"{len(photos):,} photos' features")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        rows = torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+    size = batch_size(s, machine)
+    loader = data.Loader(dataset, range(len(photos)), size)
+    for number, (x, _) in enumerate(progress(loader.epoch(), "features", len(loader))):
+        rows[number * size : (number + 1) * size] = encode(x).cpu()
+    return Features(rows, photos.split.labels)
+
+
+@torch.no_grad()
+def cached_tokens(s: Values, model: SVDViT, photos: data.Photos, machine: Machine) -> Tokens:
+    """A dataset of the photos' tokens after the frozen blocks. We compute those that it lacks."""
+    split = photos.split
+    frozen = hardware.with_autocast(
+        partial(model.eval().tokens_after, blocks=s["freeze"]), *machine
+    )
+    probe = frozen(svdvit.preprocess(shapes.draw_shape(0)[0], photos.size, photos.crop)[None])[0]
+    folder = folder_for(s["cache_dir"], key(s["freeze"], model, photos, machine), probe)
+
+    places = {digest: index for index, digest in enumerate(split.hashes)}  # Copies count once.
+    checked = progress(places.items(), "checking the cache")
+    missing = [i for digest, i in checked if cache.read(folder / digest, np.float32) is None]
+    if missing:
+        what = f"{len(missing):,} photos' tokens"
+        require_room(folder, len(missing) * probe.nbytes, what)
+        say(f"Caching {what}, {len(missing) * probe.nbytes / 1e9:.2f} GB, in {folder}")
+        workers = hardware.pick_workers(s["workers"], machine.device)
+        loader = data.Loader(photos, missing, batch_size(s, machine), workers)
+        computed = (tokens for images, _ in loader.epoch() for tokens in frozen(images).cpu())
+        for index, tokens in zip(progress(missing, "frozen blocks"), computed, strict=True):
+            refuse_if_edited(split, index)
+            cache.write(folder / split.hashes[index], tokens.numpy())
+    return Tokens(folder, probe.shape, split)
+
+
+def key(blocks: int, model: SVDViT, photos: data.Photos, machine: Machine) -> str:
+    """A hash of the code, the settings and the weights that the tokens depend on."""
+    code: list[Any] = [photo_files, shapes, data.Split.picture, data.read_image, data.pixels_needed]
+    code += [data.Photos, svdvit.as_seen, svdvit.center_crop, svdvit.preprocess, SVDViT.embed]
+    code += [svdvit.Block, svdvit.Attention]
+    recipe = [photos.size, photos.crop, photos.split.banner, machine.precision, machine.device.type]
+    c = model.config
+    if model.selection and c.layer < blocks:  # These tokens are what is left after the selection.
+        code += [rsvd, svdvit.center_prior, svdvit.foreground_score, type(model.selection)]
+        recipe += [c.variant, c.layer, c.patch_share]
+    digest = hashlib.sha256(repr([hash_code(*code), recipe]).encode())
+    weights = [model.cls_token, model.pos_embed, *model.patch_embed.parameters()]
+    for tensor in [*weights, *model.blocks[:blocks].parameters()]:
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:24]
+
+
+def folder_for(root: str, key: str, probe: Tensor) -> Path:
+    """The key can't cover every possible edit to the model. So each folder also holds the tokens
+    of one fixed picture, the probe, and we use a folder only if its probe matches ours."""
+    numbers, ours = count(1), probe.cpu().numpy().ravel()
+    while True:
+        path = user_path(root) / f"{key}-{next(numbers)}" / "probe"
+        if not path.exists():
+            cache.write(path, ours)
+        theirs = cache.read(path, np.float32)
+        same_size = theirs is not None and theirs.size == ours.size
+        if same_size and np.allclose(np.asarray(theirs), ours, 1e-4, 1e-4, equal_nan=True):
+            return path.parent
+
+
+def batch_size(s: Values, machine: Machine) -> int:
+    """Without gradients, a CPU is fastest with a few images at a time."""
+    return min(4, s["micro_batch"]) if machine.device.type == "cpu" else s["micro_batch"]
+
+
+def require_room(folder: Path, size: int, what: str) -> None:
+    if shutil.disk_usage(folder).free < size:
+        raise OSError(f"{what}, {size / 1e9:.2f} GB, don't fit in {folder}. {cache.WAY_OUT}")
