@@ -33,7 +33,7 @@ from support.hashes import hash_of
 from support.shapes import draw_shape
 from svdvit import InputError, as_seen, preprocess
 
-_SMALL = 448  # We decode no photo at fewer pixels a side than this, since little would be saved.
+_SMALL = 448  # We never decode a JPEG reduced below this many pixels a side: it saves little.
 
 
 @dataclass
@@ -101,7 +101,7 @@ def hold_out(groups: list[list[str]], share: float, seed: int, learned: set[str]
     comes in a group with its copies, and a group is held out whole or not at all.
     """
     total, held = sum(map(len, groups)), set[str]()
-    # A class must keep a group to learn from. An earlier run may have `learned` some already.
+    # We never hold out a class's only group, nor a group that an earlier run has `learned`.
     free = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
     # A group's own hash seeds its place in the order, so adding photos doesn't reshuffle the rest.
     for group in sorted(free, key=lambda group: random.Random(f"{seed} {group[0]}").random()):
@@ -113,9 +113,9 @@ def hold_out(groups: list[list[str]], share: float, seed: int, learned: set[str]
 def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
     """The upright, 8-bit RGB picture that a viewer shows.
 
-    A JPEG stores blocks of 8 × 8 pixels as waves, so leaving out the fine ones decodes it at a
+    A JPEG stores each 8 × 8 block as frequencies (a DCT). Skipping the high ones decodes it at a
     half, a quarter or an eighth of its size, for far less work. Given `at_least`, we take the
-    smallest of those whose sides keep that many pixels.
+    smallest of those sizes at which both sides still have that many pixels.
     """
     try:
         return as_seen(photo_files.decode(path, at_least))
@@ -124,7 +124,7 @@ def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
 
 
 def pixels_needed(size: int, crop: float) -> float:
-    """Decoding at twice the size that the crop needs gives nearly what the full size would."""
+    """The size to decode at: twice what the crop needs, which is nearly as good as full size."""
     return max(_SMALL, 2 * size / (crop or 1))
 
 
@@ -170,7 +170,7 @@ def _random_crop(image: Image.Image, size: int, seed: int) -> Tensor:
 
 
 class Order(Sampler):
-    """The order of one epoch, with a seed for each photo's crop. With no `seed`, it is the list's.
+    """One epoch's order, with a seed for each photo's crop. With no seed, nothing is shuffled.
 
     Photos are listed class by class, so without shuffling each batch would pull toward one class.
     """

@@ -9,8 +9,8 @@ A model gives one number for each class, its "logits". The largest is its answer
 turns them into probabilities. A checkpoint carries its settings, class names and precision, so
 nothing else need be given.
 
-An accuracy is an estimate from a sample of images, and comes with a 95% interval. On CUB's 5,794
-test images that is about ±0.9 points, which is worth remembering when two models differ by less.
+An accuracy is an estimate from a sample of images, and comes with a 95% interval. On the 5,794 test
+birds of the data set CUB, that is ±0.9 points: remember it when two models differ by less.
 
 Read `predict`, `score` and `calibrate`, which train.py also uses, then `evidence`, and then `main`.
 """
@@ -85,10 +85,11 @@ def calibrate(head: nn.Module, logits: Tensor, labels: list[int], smoothing: flo
 
     Training doesn't ensure that. Overfitting makes a model too sure, and label smoothing too timid.
     So we divide the logits by one number, the temperature, which we return (Guo et al., ICML 2017).
-    That changes no answer, so test photos may fit it. We divide the head's weights in place.
+    The top class stays the same, so we may fit it on test photos. The head is rescaled in place.
     """
     # We try many temperatures, and take the one with the lowest cross-entropy. A few photos would
-    # give a wild result, so we add a prior: a penalty for straying from the usual temperature.
+    # give a wild result, so we add a prior: a penalty for straying from a typical temperature.
+    # In our runs that is about 1 without label smoothing, and about 1/3 with a smoothing of 0.3.
     usual, truth = (1 - smoothing) ** 3, torch.tensor(labels)
 
     def cost(log_ratio: float) -> float:
@@ -106,10 +107,10 @@ def calibrate(head: nn.Module, logits: Tensor, labels: list[int], smoothing: flo
 def evidence(model: SVDViT, images: Tensor, answers: Tensor | None = None) -> Tensor:
     """A map (batch, √N, √N) that is above zero where a patch speaks for the model's answer.
 
-    Attention says where a model looks, but not what it concludes. So we take things away, and watch
-    the answer's log-odds, log(p / (1 - p)), which keeps moving even when p is near 1. Occlusion
-    finds the right region, but is blurry. Integrated gradients pick out single patches, but are
-    noisy. We multiply the two maps wherever they agree in sign.
+    Attention says where a model looks, but not what it concludes. So we remove parts of the input
+    and watch the answer's log-odds, log(p / (1 - p)), which keeps moving even when p is near 1.
+    Occlusion (hiding windows) is reliable but blurry. Integrated gradients (fading tokens in) are
+    sharp but noisy. We multiply the two maps where they agree in sign, and give 0 elsewhere.
     """
     images = images.to(model.pos_embed)
     logits = model(images)

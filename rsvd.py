@@ -78,7 +78,7 @@ def rsvd(
         u, s, v = rsvd(x.cpu(), rank, sketch=sketch.cpu(), iterations=iterations, signs=signs)
         return u.to(x.device), s.to(x.device), v.to(x.device)
 
-    # Change 2: mind the numbers. For speed, "autocast" runs a network's products in 16 bits. Those
+    # Change 2: avoid rounding and overflow. "Autocast" runs products in 16-bit floats, which
     # hold three digits at best, and σ₁² can be 1,000 times σ₈², so we switch it off. And X Xᵀ can
     # overflow, so we divide it by X's largest entry, which changes no vector's direction.
     with torch.autocast(x.device.type, enabled=False):
@@ -95,10 +95,10 @@ def rsvd(
         for _ in range(1 + iterations):
             y = _times_x_xt(q, x, scale, gram)
             q = _cholesky_qr(y)  # Change 4: (..., T, k)
-        q = _cholesky_qr(q)  # A second pass removes the first one's rounding error.
+        q = _cholesky_qr(q)  # Repeating the last QR removes its rounding error.
 
         # Change 5: no SVD of B. If B = W Σ Vᵀ, then B Bᵀ = W Σ² Wᵀ, so W holds the eigenvectors
-        # of a k × k matrix, and their gradient is simple enough to repair.
+        # of a k × k matrix, whose gradient `_Eigen` can keep finite.
         b_bt = q.mT @ _times_x_xt(q, x, scale, gram)  # Qᵀ X Xᵀ Q / scale: (..., k, k)
         _, w = _Eigen.apply(b_bt.double())
         u = q @ w[..., :rank].to(q.dtype)  # (..., T, n)
@@ -121,13 +121,13 @@ def _cholesky_qr(y: Tensor) -> Tensor:
     """Change 4: do the job of `torch.linalg.qr(y).Q` in another way.
 
     On a GPU, `qr` takes a batch one matrix at a time. And if the columns of Y are dependent, as
-    for a blank image, its gradient is not finite. With a tiny shift, Cholesky's method has
-    neither fault. It finds a triangular R with Rᵀ R = Yᵀ Y, and then Q = Y R⁻¹ has Qᵀ Q = I.
+    for a blank image, its gradient is not finite. Cholesky's method avoids both. It finds a
+    triangular R with Rᵀ R = Yᵀ Y + a tiny multiple of I (the shift), and returns Q = Y R⁻¹.
     """
     y64 = y.double()  # Sizes that differ a thousandfold in Y differ a millionfold in Yᵀ Y.
     overlaps = y64.mT @ y64  # (..., k, k)
     # Dependent columns would leave R with no inverse. With the shift, they fade to zero instead.
-    # So do very weak ones: Y = X Xᵀ Q holds σ², so Yᵀ Y holds σ⁴, and (1 / 1000)⁴ nears the shift.
+    # So do those with σ below about σ₁ / 1000: Yᵀ Y scales as σ⁴, which is then near the shift.
     total = overlaps.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
     shift = 1e-14 * _nonzero(total) * torch.eye(y.shape[-1], device=y.device)
     r, _ = torch.linalg.cholesky_ex(overlaps + shift, upper=True)
@@ -148,7 +148,7 @@ class _Eigen(torch.autograd.Function):
 
     @staticmethod
     def forward(a: Tensor) -> tuple[Tensor, Tensor]:
-        # `eigh` raises on NaN. Q carries the NaN onward anyway, so the caller can skip the batch.
+        # `eigh` raises on NaN, so we zero it. U = Q W is still NaN, so training skips the batch.
         values, w = torch.linalg.eigh(a.nan_to_num(0.0, 0.0, 0.0))
         return values.flip(-1), w.flip(-1)  # largest first
 
@@ -182,9 +182,9 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
         # The sum of u is T (mean row of X)·v / σ, so v will point toward the mean row.
         # For a centred X that is always zero: pass another rule.
         score = u.sum(-2, keepdim=True)
-    elif rule == "skew":  # The longer tail points up.
+    elif rule == "skew":  # Make the skewness of u's entries positive.
         score = (u**3).sum(-2, keepdim=True)
-    else:  # The largest entry points up.
+    else:  # Make the entry of largest magnitude positive.
         score = u.amax(-2, keepdim=True) + u.amin(-2, keepdim=True)
     return torch.where(score < 0, -u, u)
 

@@ -9,8 +9,8 @@ class from [CLS] alone, so training teaches [CLS] to gather whatever describes t
 SVD-ViT (Murata and Hotta, arXiv 2602.02765) stops between two blocks and looks at the tokens as
 one matrix X, a row per token. A left singular vector of X has one number per token, so it can be
 drawn over the image. The leading ones are the patterns that account for most of X, and the paper's
-hope is that they pick out the object. SPC, "spatial principal components", sums the tokens under
-each of n patterns, and these n [SPC] tokens replace [CLS]. Reducing many tokens to few is pooling.
+hope is that they pick out the object. SPC, "spatial principal components", takes a weighted sum of
+the tokens for each of n patterns. These [SPC] tokens replace [CLS]. Such a step is called pooling.
 
   1. The ViT's block.
   2. The whole model.
@@ -147,15 +147,15 @@ class Config:
     iterations: int = 2  # power iterations of the randomized SVD
     signs: str = "sum"  # how each singular vector's sign is chosen
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
-    stop_gradient: bool = False  # in training, let no gradient pass through the SVD
+    stop_gradient: bool = False  # in training, let no gradient pass through the SVD or whitening
     squared: bool = False  # pool with the squares of the weights, which have no sign
     normalize: bool = False  # pool the patch tokens alone, each after LayerNorm
-    ssva_tokens: int = 4  # n', the number of tokens that SSVA mixes them into
+    ssva_tokens: int = 4  # n', the number of mixtures that SSVA makes of the singular vectors
     idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
-    subspace_power: float = 0.0  # p: it weights each by its singular value to this power
-    patch_weight: float = 1.0  # the length of a readout's patch features; [CLS] gets length 2
-    whitened_share: float = 1.0  # the share of the patches that whitened reads, the object's first
+    subspace_power: float = 0.0  # p: subspace weights each vector by its singular value ** p
+    patch_weight: float = 1.0  # the norm given to a readout's patch features ([CLS] gets 2)
+    whitened_share: float = 1.0  # share of the patches that whitened reads, by foreground score
     patch_share: float = 0.25  # the share of the patches that foreground and central keep
 
     def __post_init__(self) -> None:
@@ -231,7 +231,7 @@ class SVDViT(nn.Module):
         return step(x) if step and layer == self.config.layer else x
 
     def summary_count(self, x: Tensor) -> int:
-        """How many tokens stand before the patches: one for [CLS], or n for the [SPC] tokens."""
+        """How many tokens stand before the patches: the [CLS] or [SPC] tokens."""
         return 1 if self.selection else x.shape[1] - self.config.patches
 
     # That is the whole model: go on to part 3. The methods below serve training and inspection.
@@ -303,7 +303,7 @@ class SPC(nn.Module):
     ) -> None:
         super().__init__()
         config = config or Config(heads=1)  # One head fits any width.
-        if tokens:  # `Config` checks the rank against its own tokens, so let it have enough.
+        if tokens:  # We check the rank here, and give `Config` a dummy size that passes its check.
             rank = options.get("rank", config.rank)
             _require(rank <= tokens, f"rank {rank} is too high: these tokens allow {tokens}")
             options |= {"image_size": tokens, "patch_size": 1}
@@ -355,7 +355,7 @@ class SPC(nn.Module):
 
 
 class Mean(nn.Module):
-    """Our control, which tells "the SVD helps" from "pooling helps": one token, equal weights."""
+    """A control: one token, the mean of all. If it does as well as SPC, the SVD adds nothing."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -410,14 +410,14 @@ class IDRSVD(nn.Module):
 # ---- 4. Past the paper: wide readouts. ----
 #
 # Uᵀ X = Σ Vᵀ, and LayerNorm removes the σᵢ, so SPC's tokens are really the right singular vectors
-# vᵢ. A linear head does badly on those: whatever rewards vᵢ punishes -vᵢ, and no sign rule picks
-# the same way for every photo. But vᵢ vᵢᵀ has no sign. So from the last block's patch tokens X,
+# vᵢ. A linear head does badly on those: it scores vᵢ and -vᵢ oppositely, and no sign rule is
+# consistent across all photos. But vᵢ vᵢᵀ has no sign. So from the last block's patch tokens X,
 # three of our readouts give the head
 #
 #     V f(Σ) Vᵀ = f(σ₁) v₁ v₁ᵀ + f(σ₂) v₂ v₂ᵀ + ...
 #
-# and differ only in the weight f(σ). What helps is a flat f, under which one patch of headlamp
-# counts as much as a hundred of sky. The SVD explains all three, but only `Subspace` computes one.
+# and differ only in the weight f(σ). A nearly constant f works best: a small detail, such as a
+# headlamp, then counts as much as the whole sky. Only `Subspace` needs an SVD to compute the sum.
 #
 # This is called second-order pooling. On convolutional networks, Wei et al. pooled a subspace
 # ("Grassmann Pooling", ECCV 2018), and Li et al. a power of the covariance ("Is Second-order
@@ -432,8 +432,8 @@ def beside_cls(cls: Tensor, wide: Tensor, config: Config) -> Tensor:
 class SecondOrder(nn.Module):
     """What those three share. Each adds a `describe` method, from X (batch, N, C) to V f(Σ) Vᵀ P.
 
-    A C × C matrix would need a huge head, so we keep only what it does to P: 64 fixed, random,
-    orthonormal directions.
+    A C × C matrix would need a huge head, so we multiply it by P, a fixed, random C × 64 matrix
+    with orthonormal columns.
     """
 
     projection: Tensor
@@ -502,8 +502,8 @@ class Whitened(SecondOrder):
 
 
 class Attentive(nn.Module):
-    """The strongest control, and SPC's natural rival: it pools under learned weights, where SPC
-    has the SVD's. Each of 16 queries learns what to look for, and sums the patches that match."""
+    """Attention pooling, our strongest control. SPC takes its weights from the SVD, and this learns
+    them. Each of 16 queries learns what to look for, and sums the patches that match."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -547,7 +547,7 @@ def foreground_score(patches: Tensor, rank: int = 8, rounds: int = 3) -> Tensor:
             score = ((guess[:, None] @ u) * s[:, None] ** 2 @ u.mT)[:, 0]  # U Σ² Uᵀ guess
             score = score - score.amin(dim=1, keepdim=True)
             score = score / score.amax(dim=1, keepdim=True).clamp_min(1e-12)
-            guess = (score > 2 / 3).float()  # The constants were chosen on ECSSD's first 250 masks.
+            guess = (score > 2 / 3).float()  # We chose this on photos with known object masks.
     return score
 
 
@@ -632,7 +632,7 @@ def to_tensor(image: Image.Image) -> Tensor:
     return pixels.float().div_(127.5).sub_(1)
 
 
-# ---- Loading and checks. Nothing below changes the method. ----
+# ---- Helpers, loading and checks. ----
 
 
 class InputError(ValueError):
@@ -653,7 +653,7 @@ def _fixed_noise(*shape: int) -> Tensor:
 
 
 def _class_tokens(token: Tensor, config: Config) -> Tensor:
-    """As many class tokens as the variant has, from those of other weights."""
+    """Turn the loaded class tokens into as many as this variant needs: 8 for cls8, or else 1."""
     if config.variant != "cls8":
         return token.mean(dim=1, keepdim=True)
     if token.shape[1] == 8:

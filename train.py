@@ -69,20 +69,20 @@ class Settings(Config):
 
     # -- The starting point --
     weights: str = "in21k"  # in21k, augreg, dinov2-small, none, a file of weights or an earlier run
-    freeze: int = 0  # leave the embedding and this many blocks untrained; 0 trains everything
-    freeze_norm: bool = False  # with every block frozen, leave the last LayerNorm untrained too
+    freeze: int = 0  # keep the embedding and this many blocks fixed; 0 trains everything
+    freeze_norm: bool = False  # with every block frozen, keep the last LayerNorm fixed too
     cache: bool = True  # with freeze and no augmentation, keep the frozen blocks' output on disk
     cache_dir: str = "cache"  # where that output is kept
 
     # -- Training --
     epochs: int = 50  # passes over the training set
-    warmup_epochs: float = 5.0  # epochs in which the learning rate rises; at most half of them all
+    warmup_epochs: float = 5.0  # epochs in which the learning rate rises; at most half of the run
     min_steps: int = 0  # each epoch repeats its photos until the run has about this many steps
     enough_photos: int = 0  # with fewer photos per class, a readout relies more on [CLS]
     batch_size: int = 128  # images per optimizer step
     optimizer: str = "adam"  # the update rule
     lr: float = 1e-4  # peak learning rate
-    head_lr: float | None = None  # the head's peak learning rate; unset, it is lr
+    head_lr: float | None = None  # peak rate of the head and any readout; unset, it is lr
     momentum: float = 0.9  # SGD's momentum, or Adam's first beta
     weight_decay: float = 0.0  # decoupled for Adam, as in AdamW
     label_smoothing: float = 0.0  # share of each label that is spread over all classes
@@ -141,7 +141,7 @@ def train(run: Run, machine: Machine) -> Scores:
 
     # 3. Make the batches, the loss and the optimizer.
     forward, train_loader, scored_loader = make_batches(s, run, machine)
-    # We compile around the autocast. Inside it, the SVD's backward pass would get 16 bits too.
+    # Autocast goes inside torch.compile. Outside, it would put the SVD's backward pass in 16 bits.
     loss_of = make_loss(torch.compile(forward) if s.compile else forward, s, run.learn, machine)
     scaler = torch.amp.GradScaler(machine.device.type, enabled=machine.precision == "float16")
     learner = Learner(loss_of, make_optimizer(model, s), scaler)
@@ -231,7 +231,7 @@ def schedule(s: Settings, step: int, steps_per_epoch: int) -> float:
     their size. Full steps then would wreck what pretraining built. Why decay? Each batch pulls a
     different way, and only small steps let the weights settle between them.
     """
-    # Only a run from an older release can have a warm-up as long as itself. That meant a tenth.
+    # Older releases allowed warmup_epochs >= epochs, and then warmed up for a tenth of the run.
     warmup_epochs = s.warmup_epochs if s.warmup_epochs < s.epochs else s.epochs / 10
     warmup, total = warmup_epochs * steps_per_epoch, s.epochs * steps_per_epoch
     if step < warmup:
@@ -242,8 +242,8 @@ def schedule(s: Settings, step: int, steps_per_epoch: int) -> float:
 def make_loss(forward: Forward, s: Settings, learn: Split, machine: Machine) -> Loss:
     """Cross-entropy, summed over the images: -log of the probability given to the true class.
 
-    Label smoothing asks for less than certainty, which keeps a wide head from overfitting. Then the
-    cross-entropy can't reach zero, so we subtract its floor. That is called the KL divergence.
+    Label smoothing moves part of each target onto the other classes, to reduce overfitting. The
+    cross-entropy then can't reach zero, so we subtract its minimum, which gives the KL divergence.
 
     With uneven classes, a model learns to favour the common ones. Logit adjustment (Menon et al.,
     ICLR 2021) supplies that bias itself, in training alone, so that the model need not learn it: it

@@ -74,7 +74,7 @@ def convert(source: str) -> Weights:
             k: v for k, v in content["model"].items() if not k.startswith(("spc.", "readout."))
         }
         stated, pixels = {name: getattr(model.config, name) for name in SHAPE}, _OURS
-    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # It is a copy from `main`.
+    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # This script wrote it.
         stated, pixels = notes["shape"], notes["pixels"]
     else:
         stated, pixels = _NAMED.get(source) or weight_configs.read_configs(path.parent)
@@ -226,7 +226,7 @@ def load_pretrained(config: Config, source: str | Path = "in21k") -> SVDViT:
 
 
 def look_up(source: str) -> Weights:
-    """Like `convert`, but it downloads nothing, so that bad settings are refused at once."""
+    """For named weights, return only their shape, so settings are checked before a download."""
     if source in _NAMED:
         return Weights(source, _NAMED[source][0])
     return Weights(source, {}) if source == "none" else convert(source)

@@ -1,4 +1,4 @@
-"""A new run's settings, as one merge of six layers. docs/settings.md has the same table."""
+"""A new run's settings, as one merge of six sources. docs/settings.md has the same table."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Plan:
 
     values: Values  # every setting
     given: Values  # the settings that the user named
-    chosen: list[str]  # the names of those that the `variant` layer chose
+    chosen: list[str]  # the names of those that the `variant` source chose
     weights: Weights
     fallback: "Plan | None" = None  # For `--variant auto`: the same run with `cls`.
 
@@ -88,7 +88,7 @@ def frozen_blocks(variant: str, layer: int, freeze: int, depth: int) -> int:
 
 
 def for_variant(variant: str, layer: int, freeze: int, depth: int) -> Values:
-    """The `variant` layer. docs/settings.md says how each value was chosen."""
+    """The `variant` source. docs/settings.md says how each value was chosen."""
     values: Values = {"layer": layer}
     if freeze and freeze >= (layer if variant in POOLINGS else depth - 1):  # Only the top learns.
         values |= {"head_lr": 2e-3, "min_steps": 200}
@@ -102,7 +102,7 @@ def for_variant(variant: str, layer: int, freeze: int, depth: int) -> Values:
 
 
 def inherited(paper: Values, weights: Weights, variant: str, recipe_named: bool) -> Values:
-    """The `earlier` layer: what a run takes over from the run that `--weights` names."""
+    """The `earlier` source: what a run takes over from the run that `--weights` names."""
     if not weights.checkpoint:
         return {}
     before = paper | weights.checkpoint["settings"]
