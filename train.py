@@ -64,6 +64,7 @@ class Settings(Config):
     test_fraction: float = 0.2  # share held out for testing, in a folder with no test split
     val_fraction: float = 0.0  # share of the training set to hold out and score in place of test
     split_seed: int = 0  # chooses the held-out images, so that runs of any seed share them
+    find_versions: bool = True  # in a folder, count edited copies of a photo as that same photo
     augment: bool = True  # random crops and flips
     crop: float = 0.875  # the central crop's share of the shorter side, or 0 for the whole photo
 

@@ -46,6 +46,9 @@ class Run:
     @property
     def identity(self) -> dict[str, Any]:
         found = report.identity(self.values)  # The weights' name stands for their shape.
+        if self.values["variant"] == "auto":  # For it, naming the paper's value is a change too.
+            suited = {"whitened_share", *defaults.for_variant("whitened", 0, 1, 1)} - {"layer"}
+            found |= {name: self.given[name] for name in sorted(suited & self.given.keys())}
         return {n: value for n, value in found.items() if n in self.given or n not in SHAPE}
 
     @property

@@ -57,6 +57,8 @@ def append_the_rest(url: str, part: Path) -> bool:
     # A server that ignores the range sends the whole file, and then we skip the bytes that we have.
     position = have if response.status == 206 else 0
     total = None if response.length is None else position + response.length
+    if total is not None and total < have:  # It may be a page that says that the site is down.
+        raise OSError(f"the server sent only {total:,} bytes; if that is right, remove {part}")
     bar = tqdm(total=total, initial=position, unit="B", unit_scale=True, leave=False, disable=None)
     with response, bar, open(part, "ab") as file:
         while chunk := response.read1(1 << 20):

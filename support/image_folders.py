@@ -110,6 +110,9 @@ def class_folders(folder: Path, root: Path) -> Rows:
         )
     if loose := len(photos) - len(rows):
         note(f"{loose:,} photos in {folder} are in no class folder, and are left out.")
+    for ours in (folder / name for name in ("runs", "cache")):
+        if ours.is_dir() and is_ours(ours) and any(map(is_photo, ours.iterdir())):
+            note(f"we keep our own files in {ours}, so it is no class. If it is one, rename it.")
     folders = {text(entry.name) for entry in entries(folder) if entry.is_dir()}
     if empty := sorted(folders - {label for _, _, label in rows}):
         note(f"these folders in {folder} hold no photos, and give no class: {some(empty)}.")

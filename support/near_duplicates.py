@@ -46,6 +46,34 @@ def group_numbers(photos: list[np.ndarray]) -> list[int]:
     A photo may come with its first signature alone, as (1, LENGTH). Likeness is passed along, so
     a video's first and last frames are in one group if the frames between them are there.
     """
+    numbers = linked(photos)
+    # A class may hold scans from two fixed cameras. Each camera's scans then look like versions of
+    # one photo, but they fall apart once we subtract their own mean, and true versions don't.
+    for number in np.flatnonzero(np.bincount(numbers) > 8):
+        members = np.flatnonzero(numbers == number)
+        first, mean = first_and_mean(group := [photos[i] for i in members])
+        if typical_distance(first, mean) < (1 - ALIKE) * (mean**2).sum():
+            parts = linked(group)
+            if np.bincount(parts).max() <= len(group) / 4:
+                numbers[members] = members[parts]
+    return numbers.tolist()
+
+
+def copies(photos: list[np.ndarray], others: list[np.ndarray]) -> Iterator[tuple[int, int]]:
+    """A stricter test for photos of different classes, where likeness means less: the pairs (i, j)
+    for which `photos[i]`, as it is or mirrored, is all but identical to `others[j]`."""
+    first, mean = first_and_mean(others)
+    limit, lengths = 0.05 * typical_distance(first, mean), (first**2).sum(axis=1)
+    for start in range(0, len(photos), AT_ONCE):
+        views = np.array([rows[:: len(TURNS)] for rows in photos[start : start + AT_ONCE]], "f4")
+        views = views.reshape(-1, LENGTH)  # two rows for each photo
+        sums = (views**2).sum(axis=1)[:, None] + lengths
+        close = sums - 2 * views @ first.T < np.minimum(limit, 0.005 * sums)
+        yield from ((start + i // 2, j) for i, j in np.argwhere(close).tolist())
+
+
+def linked(photos: list[np.ndarray]) -> np.ndarray:
+    """For each photo, the lowest index of any photo that a chain of matches leads to."""
     numbers = np.arange(len(photos))
     for owners, alike in chain(alike_apart_from_the_mean(photos), nearly_the_same(photos)):
         alike[np.arange(len(owners)), owners] = False  # Each photo is like itself.
@@ -53,7 +81,7 @@ def group_numbers(photos: list[np.ndarray]) -> list[int]:
             met = np.append(numbers[alike[row]], numbers[owners[row]])
             if met.min() < met.max():  # Join their groups into one.
                 numbers[np.isin(numbers, met)] = met.min()
-    return numbers.tolist()
+    return numbers
 
 
 def alike_apart_from_the_mean(photos: list[np.ndarray]) -> Matches:
@@ -72,7 +100,7 @@ def nearly_the_same(photos: list[np.ndarray]) -> Matches:
     misses them. But unlike scans, neighbouring frames are far closer to each other than a typical
     photo of the class is to the mean."""
     first, mean = first_and_mean(photos)
-    typical, lengths = np.median(((first - mean) ** 2).sum(axis=1)), (first**2).sum(axis=1)
+    typical, lengths = typical_distance(first, mean), (first**2).sum(axis=1)
     for start in range(0, len(first), AT_ONCE):
         part = slice(start, start + AT_ONCE)
         sums = lengths[part, None] + lengths
@@ -86,6 +114,11 @@ def first_and_mean(photos: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     one photo, subtracting the mean would leave nothing to compare."""
     first = np.array([rows[0] for rows in photos], np.float32)
     return first, first.sum(axis=0) / (len(photos) + 1)
+
+
+def typical_distance(first: np.ndarray, mean: np.ndarray) -> float:
+    """The median of the photos' squared distances from their mean."""
+    return float(np.median(((first - mean) ** 2).sum(axis=1)))
 
 
 def unit(rows: np.ndarray) -> np.ndarray:

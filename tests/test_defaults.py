@@ -1,6 +1,5 @@
 """What a run gets when nothing says otherwise, and that it is good."""
 
-import random
 import shutil
 from itertools import pairwise
 from pathlib import Path
@@ -183,13 +182,10 @@ def arrow(name, i):
 def test_no_crop_or_mirror_spoils_a_folders_labels(draw, classes, old):
     for name in classes:
         Path("set", name).mkdir(parents=True)
-        for i in range(40):  # A different patch of noise makes each a distinct photo.
-            picture, rng = draw(name, i), random.Random(f"{name} {i}")
-            patch = Image.frombytes("L", (4, 4), rng.randbytes(16)).resize((24, 24), 0)
-            picture.paste(patch, (picture.width // 4, 20))
-            picture.save(f"set/{name}/{i}.png")
+        for i in range(40):
+            draw(name, i).save(f"set/{name}/{i}.png")
     recipe = {**SMALL, "weights": "none", "variant": "cls", "dataset": "set", "lr": 3e-3}
-    line = commands.flags(recipe | {"epochs": 15, "batch_size": 8})
+    line = commands.flags(recipe | {"epochs": 15, "batch_size": 8, "find_versions": False})
     right, spoiled = (train.run([*line, *more]) for more in ([], [old]))
     losses = [load_checkpoint(each["out"])[1]["history"][-1]["loss"] for each in (right, spoiled)]
     assert right["top1"] == 100 and losses[0] < 0.2 and losses[1] > 0.5

@@ -97,3 +97,10 @@ def test_a_cut_is_noticed_without_a_checksum():
 def test_a_wrong_address_is_an_error():
     with serving() as (url, _):
         attempt(url + "s")
+
+
+def test_a_page_about_maintenance_costs_none_of_our_bytes():
+    Path("file.part").write_bytes(CONTENT[:9000])
+    with serving(ranges=False, content=b"Back soon.") as (url, _):
+        attempt(url)
+    assert Path("file.part").read_bytes() == CONTENT[:9000]

@@ -170,3 +170,30 @@ def test_an_older_releases_run_is_found_unless_there_is_doubt(photos):
 def test_more_epochs_get_the_advice_that_works(checkpoint, photos):
     assert "--weights run" in fails(train.main, *flags(photos, "run", resume=True, epochs=4))
     assert run(photos, "longer", weights="run", epochs=4)["count"] == 3
+
+
+def test_a_run_that_was_just_stopped_beats_an_older_finished_one(photos):
+    run(photos, None)
+    interrupted(flags(photos, None), 1)
+    assert run(photos, None, resume=True)["out"].endswith("run2")
+
+
+def test_starting_again_uses_the_weights_that_are_named(checkpoint, photos):
+    run(photos, "other", seed=1)
+    interrupted(flags(photos, "second", weights="run"), 1)
+    run(photos, "second", weights="other", resume=True)
+    assert torch.load("second/ckpt.pt")["settings"]["weights"].endswith("other")
+
+
+def test_naming_a_recipe_makes_another_command(checkpoint):
+    Path("mine.yaml").write_text("epochs: 1")
+    line = ["--dataset", "photos", "--weights", "run"]
+    first = train.run([*line, "--config", "mine.yaml"])["out"]
+    assert train.run([*line, "--epochs", "1", "--resume"])["out"] != first
+
+
+def test_a_users_copy_of_a_runs_settings_is_not_overwritten(checkpoint):
+    Path("exp").mkdir()
+    Path("exp/config.yaml").write_text(text := "# mine\n" + Path("run/config.yaml").read_text())
+    fails(train.main, "--config", "exp/config.yaml", "--out", "exp")
+    assert Path("exp/config.yaml").read_text() == text

@@ -148,7 +148,8 @@ def test_one_clip_a_class_gives_no_score_at_all():
     birds("scenes", count=1)
     for path in Path("scenes").glob("*/*"):
         write_clip(Image.open(path).resize((384, 256)), f"set/{path.parent.name}", 15)
-    assert "versions of one" in fails(train.main, *flags("set", "run"))
+    assert "--no-find-versions" in fails(train.main, *flags("set", "run"))
+    assert run("set", "run", find_versions=False)["count"] == 6
 
 
 def test_objects_on_white_are_told_apart_but_not_from_their_copies():
@@ -206,6 +207,48 @@ def test_a_rating_hides_nothing_that_an_earlier_run_learned():
     rate("set")
     run("set", "second", weights="first", split_seed=1)
     assert held_out("second")["test"] == held_out("first")["test"]
+
+
+def test_a_learned_photo_is_known_in_another_class():
+    birds("set")
+    run("set", "first")
+    Path("set/skua").mkdir()
+    for name in {f"gull/00{i}.jpg" for i in range(6)} - {*held_out("first")["test"]}:
+        Image.open(f"set/{name}").save(f"set/skua/{name[5:]}", quality=90)
+        Path("set", name).unlink()
+    run("set", "second", weights="first")
+    assert not any(name.startswith("skua") for name in held_out("second")["test"])
+
+
+def scans(folder, cameras, count):
+    noise_photos(f"noise/{folder}", count=count)
+    noise_photos("cameras", count=cameras)
+    Path(folder).mkdir(parents=True)
+    for i in range(count):
+        both = Image.open(f"cameras/00{i % cameras}.jpg"), Image.open(f"noise/{folder}/{i:03}.jpg")
+        Image.blend(*both, 0.1).save(f"{folder}/{i}.png")
+
+
+def test_scans_from_two_cameras_stay_distinct():
+    for name in ("sound", "cracked"):
+        scans(f"set/train/{name}", 2, 40)
+        scans(f"set/test/{name}", 2, 6)
+    assert len(split("set/train")["test"]) == 16 and len(split("set")["learn"]) == 80
+
+
+def test_new_scans_from_the_same_camera_were_not_learned():
+    for name in ("old/a", "old/b", "new/c", "new/d"):
+        scans(name, 1, 20)
+    run("old", "first")
+    assert run("new", "second", weights="first")["count"] == 8
+
+
+def test_a_run_that_is_tuned_also_keeps_the_test_split_whole(capsys):
+    birds("set/train", "set/test")
+    for path in sorted(Path("set/train/gull").iterdir())[:5]:
+        Image.open(path).reduce(2).save(f"set/test/gull/small{path.name}")
+    run("set", "run", val_fraction=0.2)
+    assert as_json(capsys, "run")["count"] == 25
 
 
 def test_a_class_with_one_photo_is_named(capsys):

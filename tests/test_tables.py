@@ -300,3 +300,10 @@ def test_an_option_that_a_variant_ignores_is_no_change(photos, started):
     tables.main(["grid.yaml", "--signs", "solver"])
     tables.main(["grid.yaml"])
     assert len(started) == 1
+
+
+def test_settings_that_only_auto_would_change_are_separate_runs():
+    Path("grid.yaml").write_text(
+        "variant: auto\nruns: [{}, {label_smoothing: 0}, {whitened_share: 1}]"
+    )
+    assert len(tables.expand("grid.yaml", None, {})) == 3

@@ -42,23 +42,29 @@ class Learned:
 
     def versions_in(self, split: Split, signatures: Signatures) -> tuple[set[str], set[str]]:
         """The hashes of the photos in `split` that count as learned, and of the learned photos
-        that they are versions of. We compare a photo with the learned photos of its own class, and
-        with those of any class that `split` lacks, since that class may have been renamed."""
+        that they are versions of."""
         found = self.hashes & {*split.hashes}
         sources, by_class = set(found), defaultdict[str, Signatures](dict)
+        if not (signatures and self.hashes):
+            return found, sources
         for digest, (name, signature) in self.signatures.items():
             by_class[name][digest] = signature
-        renamed = sorted(by_class.keys() - {*split.classes})
-        comparisons = [(by_class[name], ours) for name, ours in hashes_by_class(split).items()]
-        comparisons += [(by_class[name], sorted({*split.hashes})) for name in renamed]
 
-        for learned, digests in comparisons if signatures and self.hashes else []:
+        # A photo may be any kind of version of a learned photo of its own class.
+        for name, digests in hashes_by_class(split).items():
             wanted = set(digests)
-            photos = learned | {digest: signatures[digest] for digest in digests}
+            photos = by_class.get(name, {}) | {digest: signatures[digest] for digest in digests}
             for group in version_groups(sorted(photos), photos):
                 if self.hashes.intersection(group) and (versions := wanted.intersection(group)):
                     found |= versions
                     sources |= self.hashes.intersection(group)
+        # It may also have been moved to another class, or its class may have been renamed.
+        ours = [signatures[digest] for digest in split.hashes]
+        for learned in progress(by_class.values(), "comparing photos"):
+            theirs = list(learned)
+            for i, j in near_duplicates.copies(ours, list(learned.values())):
+                found.add(split.hashes[i])
+                sources.add(theirs[j])
         return found, sources
 
 
@@ -84,8 +90,9 @@ def version_groups(hashes: list[str], signatures: Signatures) -> list[list[str]]
     return list(groups.values())
 
 
-def read_signatures(splits: list[Split], cache_dir: Path | None) -> Signatures:
-    """Decode every photo at a small size. A broken one thus stops us now, and not hours later."""
+def read_signatures(splits: list[Split], cache_dir: Path | None, strict: bool = True) -> Signatures:
+    """Decode every photo at a small size. A broken one thus stops us now, and not hours later.
+    Without `strict`, a broken one is only left out."""
     key = hash_code(near_duplicates, photo_files, as_seen)
     folder = cache_dir / f"photos-{key}" if cache_dir else None
     places = {digest: (split, i) for split in splits for i, digest in enumerate(split.hashes)}
@@ -103,10 +110,10 @@ def read_signatures(splits: list[Split], cache_dir: Path | None) -> Signatures:
                 with suppress(OSError):  # The file only saves decoding the photo next time.
                     cache.write(folder / digest, stored)
         found[digest] = stored.reshape(-1, near_duplicates.LENGTH)
-    if len(problems) > 1:
+    if strict and len(problems) > 1:
         say("\n".join(problems))
         raise UserError(f"{len(problems):,} photos can't be read. They are listed above.")
-    if problems:
+    if strict and problems:
         raise UserError(problems[0])
     return found
 

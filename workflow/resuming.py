@@ -47,6 +47,7 @@ def starting_point(schema: type, given: Values) -> Plan | SavedRun:
         stored = run_folder.settings_in(folder)
         refuse_changes(folder, paper | run_folder.portable(given) | stored, given)
         say(f"Starting {folder} again, since it stopped before its first checkpoint")
+        moved |= {"weights": given.get("weights", stored["weights"])}
         return restart(schema, folder, given | stored | moved)
     model, checkpoint = load_checkpoint(folder)
     stored = paper | checkpoint["settings"]
@@ -76,7 +77,7 @@ def reopen(saved: SavedRun) -> Iterator[Run]:
     checkpoint = saved.checkpoint | photos.record
     checkpoint["settings"] = run_folder.portable(saved.values)
     del checkpoint["model"]
-    with run_folder.claimed(saved.folder, is_new=False):
+    with run_folder.claimed(saved.folder):
         yield Run(saved.folder, saved.model, photos.learn, photos.scored, checkpoint)
 
 
@@ -105,9 +106,10 @@ def find(paper: Values, given: Values) -> Path | None:
 
 
 def last_written(folder: Path) -> tuple[bool, int]:
-    """A run that has a checkpoint ranks above any that stopped before its first."""
+    """A run that has saved epochs and more to do comes first. Otherwise the newest does."""
     saved = (folder / "ckpt.pt").exists()
-    return saved, (folder / ("ckpt.pt" if saved else "config.yaml")).stat().st_mtime_ns
+    written = (folder / ("ckpt.pt" if saved else "config.yaml")).stat().st_mtime_ns
+    return saved and not (folder / "predictions.csv").exists(), written
 
 
 def begun_by(paper: Values, given: Values, runs: list[Path]) -> Path | None:

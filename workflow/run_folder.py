@@ -55,7 +55,8 @@ def portable(values: Values) -> Values:
 
 def command_of(given: Values) -> Values:
     """The part of a command that decides what its run learns."""
-    return {name: value for name, value in portable(given).items() if name not in PORTABLE}
+    command = {name: value for name, value in portable(given).items() if name not in PORTABLE}
+    return command | ({"config": True} if "config" in given else {})  # It changes the defaults.
 
 
 def settings_in(folder: Path) -> Values:
@@ -69,7 +70,7 @@ def settings_in(folder: Path) -> Values:
 
 
 def origin_in(folder: Path) -> Values:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, TypeError, ValueError):
         return dict(json.loads((folder / "origin.json").read_bytes()))
     return {}
 
@@ -83,9 +84,10 @@ def started(plan: Plan) -> Iterator[Path]:
     s = without_choice(plan)
     model = f"{s['variant']}-{s['layer']}" if s["variant"] in POOLINGS else s["variant"]
     folder = user_path(s["out"]) if s["out"] else new_folder(s["dataset"], model)
-    with claimed(folder, is_new=True):
-        write_settings(folder, portable(s))
+    with claimed(folder):
+        refuse_to_overwrite(folder, s["resume"])
         write(folder / "origin.json", json.dumps({"command": command_of(plan.given)}))
+        write_settings(folder, portable(s))
         yield folder
 
 
@@ -115,11 +117,9 @@ def new_run(folder: Path, plan: Plan, model: SVDViT, photos: Division, script: M
 
 
 @contextmanager
-def claimed(folder: Path, is_new: bool) -> Iterator[None]:
+def claimed(folder: Path) -> Iterator[None]:
     """Keep other processes out of the folder, and say how to go on if we are stopped."""
     with locked(folder / ".lock"):
-        if is_new:
-            refuse_to_overwrite(folder)
         for draft in folder.glob("ckpt.pt*.part"):  # A killed run may have left one.
             draft.unlink()
         try:
@@ -131,12 +131,16 @@ def claimed(folder: Path, is_new: bool) -> Iterator[None]:
             raise KeyboardInterrupt(f"To go on from the last saved epoch, run:\n{again}") from None
 
 
-def refuse_to_overwrite(folder: Path) -> None:
+def refuse_to_overwrite(folder: Path, resume: bool) -> None:
     """A new run may replace only one that stopped before its first checkpoint."""
     found = [name for name in FILES if (folder / name).exists()]
     if "ckpt.pt" in found:
         raise FileExistsError(f"{folder} holds a run. Add --resume, or choose another --out.")
-    if found and ("predictions.csv" in found or not settings_in(folder)):
+    # A config.yaml that stands alone may be the user's own copy, unless they ask to resume it.
+    begun = "command" in origin_in(folder) or (
+        settings_in(folder) and (resume or "photos.json" in found)
+    )
+    if found and ("predictions.csv" in found or not begun):
         raise FileExistsError(f"{folder / found[0]} would be overwritten. Choose another --out.")
 
 

@@ -19,6 +19,8 @@ from workflow import leakage
 from workflow.defaults import Values
 from workflow.leakage import Learned, Signatures, hashes_by_class, without
 
+DISTINCT = "If photos that look the same are truly distinct, give --no-find-versions."
+
 
 class Division(NamedTuple):
     learn: Split
@@ -31,10 +33,7 @@ def divide(s: Values, earlier: Checkpoint | None) -> Division:
     whole, test = load(s)
     given_test = None if s["val_fraction"] else test
     is_folder = s["dataset"] not in datasets.NAMES  # The official splits stay as they are.
-    signatures: Signatures = {}
-    if is_folder:
-        cache_dir = user_path(s["cache_dir"]) if s["cache"] else None
-        signatures = leakage.read_signatures([whole, *filter(None, [given_test])], cache_dir)
+    signatures = signatures_of(s, whole, test) if is_folder else {}
 
     before = leakage.learned_before(earlier, s["dataset"], whole) if earlier else Learned()
     before = before.plus(without(whole, {*whole.hashes} - before.hashes), signatures)
@@ -49,6 +48,9 @@ def divide(s: Values, earlier: Checkpoint | None) -> Division:
     scored = given_test or whole.subset(held["val" if s["val_fraction"] else "test"])
     if is_folder:
         learn, scored = separate(learn, scored, before, signatures)
+        if test and not given_test:  # A run that is tuned may be scored on these later.
+            readable = without(test, {*test.hashes} - signatures.keys())
+            learn = separate(learn, readable, Learned(), signatures)[0] if readable else learn
         refuse_empty_classes(whole, learn)
     if given_test:
         held["not_scored"] = sorted({*given_test.names} - {*scored.names})
@@ -92,6 +94,16 @@ def load(s: Values) -> tuple[Split, Split | None]:
     return whole, test
 
 
+def signatures_of(s: Values, whole: Split, test: Split | None) -> Signatures:
+    """This also checks that every photo which the run will use can be read."""
+    cache_dir = user_path(s["cache_dir"]) if s["cache"] else None
+    used = [whole, test] if test and not s["val_fraction"] else [whole]
+    signatures = leakage.read_signatures(used, cache_dir)
+    if test and s["val_fraction"]:
+        signatures |= leakage.read_signatures([test], cache_dir, strict=False)
+    return signatures if s["find_versions"] else {}
+
+
 def left_out(train: Split, test: Split | None) -> set[str]:
     """The hashes of the training photos that are in two classes, or are also in the test split."""
     places: dict[str, dict[int, str]] = defaultdict(dict)
@@ -117,7 +129,7 @@ def hold_out(
     if not held:
         cause = "each class holds only one photo, or only versions of one, and must keep it"
         cause = "the earlier run learned the others" if learned else cause
-        raise UserError(f"no photo is left to hold out, since {cause}. Add new photos.")
+        raise UserError(f"no photo is left to hold out, since {cause}. Add new photos. {DISTINCT}")
     return held
 
 
@@ -152,7 +164,7 @@ def refuse_empty_classes(whole: Split, learn: Split) -> None:
     if empty := set(whole.labels) - set(learn.labels):
         raise UserError(
             f"every photo of the class {whole.classes[min(empty)]} is also in another class, or "
-            "has a version in the test split. Add other photos, or move the copies away."
+            f"has a version in the test split. Add other photos, or move the copies. {DISTINCT}"
         )
 
 
