@@ -172,7 +172,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
                 mean, half = mean_interval(pairs)
                 versus[name] = (mean, half, len(pairs))
                 decided[frozenset([cell, other])] = abs(mean) > half
-                if len(pairs) > 1 and half >= abs(mean):
+                if len(pairs) > 1 and half > abs(mean):
                     open_questions.append((half, _advice(cell, name, pairs)))
         first, scores = next(iter(cell.done.values()), {}), cell.accuracies
         row = {

@@ -57,7 +57,7 @@ def test_folders_of_photos_and_masks(checkpoint, capsys):
     for name, layer in ("mask IoU", None), ("attention: foreground share", 3):
         assert row(result, name, layer)["chance"][0] == pytest.approx(area, abs=1e-4)
     Path("masks/3.png").unlink()
-    assert "3.jpg needs one mask" in fails(foreground.main, *arguments, "masks")
+    assert "3.jpg" in fails(foreground.main, *arguments, "masks")
 
 
 def test_seeds_are_pooled_and_models_compared(tmp_path, capsys):

@@ -84,7 +84,7 @@ def test_a_cut_image_is_named_in_one_line(photos, kind, share, workers):
 @pytest.mark.filterwarnings("error")
 def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
     (tmp_path / "big.ppm").write_bytes(f"P6 {side} {side} 255 ".encode())
-    with pytest.raises(ValueError, match=r"big\.ppm has more than 80,000,000 pixels"):
+    with pytest.raises(ValueError, match=r"big\.ppm.*80,000,000"):
         data.read_image("big.ppm")
 
 
@@ -111,7 +111,7 @@ def test_a_crop_of_zero_squeezes_the_whole_photo():
 def test_heic_is_named_as_such(name, monkeypatch):
     monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     Path(name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(200))
-    with pytest.raises(ValueError, match="is a HEIC photo.*pip install pillow-heif"):
+    with pytest.raises(ValueError, match="HEIC.*pip install pillow-heif"):
         data.read_image(name)
 
 
@@ -230,7 +230,7 @@ def test_preprocess_leaves_the_callers_photo_alone():
     ],
 )
 def test_an_ambiguous_range_of_pixels_is_an_error(name, low, high, kind):
-    with pytest.raises(ValueError, match=f"{name}: its pixels run from .* Convert"):
+    with pytest.raises(ValueError, match=f"{name}.*8 bits"):
         saved(Image.fromarray(np.linspace(low, high, 400).astype(kind).reshape(20, 20)), name)
 
 

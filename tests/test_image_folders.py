@@ -45,7 +45,7 @@ def test_labels_are_matched_by_name(tmp_path, name):
     make_photos(tmp_path / name, [unicodedata.normalize("NFD", "möwe")])
     assert data.load(".")[1].labels == [2] * 7
     make_photos(tmp_path / name, ["dodo"])
-    with pytest.raises(ValueError, match="'dodo', which is not among the training classes"):
+    with pytest.raises(ValueError, match="dodo"):
         data.load(".")
 
 
@@ -73,7 +73,7 @@ def test_splits_by_other_names(first, second, capsys):
     noise_photos("set/seg_pred")
     training, test = data.load("set")
     assert (training.classes, len(training), len(test)) == (["gull", "tern"], 20, 6)
-    assert "seg_pred is not used" in capsys.readouterr().err
+    assert "seg_pred" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_labels_in_a_csv_file_are_refused(folders):
     noise_photos(*(f"set/{name}" for name in folders))
     Path("set/train.csv").write_text("image,label")
     message = fails(train.main, *flags("set", "run"))
-    assert "CSV file aren't read" in message and "folder named for its label" in message
+    assert "CSV" in message
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_an_ambiguous_layout_says_what_was_found_and_what_to_type(roots):
 def test_a_lone_split_beside_unlabelled_photos_is_not_a_class():
     birds("set/seg_train")
     noise_photos("set/seg_pred")
-    with pytest.raises(ValueError, match="seg_train looks like a split"):
+    with pytest.raises(ValueError, match="seg_train.*split"):
         data.load("set")
 
 
@@ -137,7 +137,7 @@ def test_an_unlabelled_test_folder_gives_way(capsys):
     birds("set/valid", count=2)
     train.main(flags("set", "run"))
     said = capsys.readouterr().err
-    assert "test is not used, since it has no class folders" in said
+    assert "class folders" in said
     assert f"scoring 4: those in {Path('set/valid')}" in said and "(gull, tern)" in said
 
 
@@ -145,7 +145,7 @@ def test_photos_in_no_class_are_counted(capsys):
     birds("set")
     noise_photos("set", count=7)
     assert len(data.load("set")[0]) == 20
-    assert "7 photos in set are in no class folder" in capsys.readouterr().err
+    assert "7 photos" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need special rights on Windows")

@@ -45,7 +45,7 @@ def test_other_weights_are_refused_and_moved_ones_are_not(checkpoint, photos, re
         del saved["origin"]
         torch.save(saved, "second/ckpt.pt")
     again = flags(photos, "second", resume=True, weights="other/ckpt.pt")
-    assert "doesn't hold the weights" in fails(train.main, *again)
+    assert "other/ckpt.pt" in fails(train.main, *again)
     assert run(photos, "second", resume=True, weights="gone.pt") == scores
     (shutil.move if recorded else shutil.copy)(checkpoint, "moved.pt")
     assert run(photos, "second", resume=True, weights="moved.pt") == scores

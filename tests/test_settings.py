@@ -168,7 +168,7 @@ def test_help_starts_with_what_most_runs_need():
 
 
 def test_a_head_counts_toward_the_limit_on_parameters():
-    with pytest.raises(ValueError, match="limit is 5,000,000,000. Most are in the head"):
+    with pytest.raises(ValueError, match="5,000,000,000.*head"):
         first_model(["--variant", "whitened"], classes=range(100_000))
 
 

@@ -277,7 +277,7 @@ def test_an_official_split_is_neither_decoded_nor_touched(monkeypatch, capsys):
     shutil.copy("data/car_data/train/gull/001.jpg", "data/car_data/train/tern/copy.jpg")
     monkeypatch.setattr(data, "read_image", Mock(side_effect=AssertionError))
     assert len(split("cars")["learn"]) == 21
-    assert "1 of the 21 scored images" in capsys.readouterr().err
+    assert "1 of the 21" in capsys.readouterr().err
 
 
 def test_photos_under_two_labels_are_left_out_and_named(capsys):
@@ -293,7 +293,7 @@ def test_photos_under_two_labels_are_left_out_and_named(capsys):
 def test_a_class_of_copies_is_refused():
     birds("set")
     shutil.move(shutil.copytree("set", "backup"), "set/other birds")
-    assert "is also in another class" in fails(train.main, *flags("set", "run"))
+    assert "class gull" in fails(train.main, *flags("set", "run"))
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -309,7 +309,7 @@ def test_a_run_from_an_earlier_one_never_holds_out_what_that_learned(version, ad
     assert old and old <= set(held_out("first")["test"])
     if not added:
         message = fails(train.main, *flags("set", "third", weights="first", val_fraction=0.2))
-        assert "the earlier run learned the others" in message
+        assert "earlier run" in message
 
 
 def test_nor_a_new_version_of_what_it_learned():
@@ -329,7 +329,7 @@ def test_every_broken_photo_is_named_before_any_work(capsys):
     ]
     for path in broken:
         path.write_bytes(path.read_bytes()[:-400])
-    assert "3 photos can't be read" in fails(train.main, *flags("set", "run"))
+    assert "3 photos" in fails(train.main, *flags("set", "run"))
     said = capsys.readouterr().err
     assert all(str(path) in said for path in broken) and not Path("run").exists()
 

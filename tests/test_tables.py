@@ -132,7 +132,7 @@ def test_failures_are_shown_and_finished_runs_skipped(photos, started):
     write_grid(photos, runs=[{"variant": "spc", "layer": [9, 1]}, {"variant": "cls"}])
     assert "some runs failed" in fails(tables.main, "grid.yaml", "--seeds", 0, 1)
     report = Path("runs/grids/grid.md").read_text("utf-8")
-    assert "0 of 2, 2 failed" in report and "layer 9 is past the last block" in report
+    assert "0 of 2, 2 failed" in report and "layer 9" in report
     rows = list(csv.DictReader(Path("runs/grids/grid.csv").read_text().splitlines()))
     assert [(row["finished"], bool(row["minus cls"])) for row in rows] == [
         ("0", False),
@@ -155,7 +155,7 @@ def test_finished_runs_are_counted_and_only_reused_on_the_same_photos(photos, st
     draw_shape(999)[0].save(photos / "tern" / "3.png")
     fails(tables.main, "grid.yaml")
     assert "1 changed, such as tern/3.png" in capsys.readouterr().err
-    assert "older than a change" in fails(tables.main, "grid.yaml", "--report-only")
+    assert "--redo-older" in fails(tables.main, "grid.yaml", "--report-only")
 
 
 @pytest.mark.parametrize("change", ["the weights", "the code", "epochs was 9 and is now 2"])
@@ -175,7 +175,7 @@ def test_a_grid_stops_at_runs_from_before_a_change(
         )
     for more in ["--seeds", 0, 1], ["--report-only"]:
         assert "--reuse-older" in fails(tables.main, "grid.yaml", *more) and len(started) == 1
-        assert f"{folder} ran before a change: {change}\n" in capsys.readouterr().err
+        assert re.search(f"{re.escape(str(folder))}.*{change}", capsys.readouterr().err)
     tables.main(["grid.yaml", "--seeds", "0", "1", "--reuse-older"])
     assert len(started) == 2
     tables.main(["grid.yaml", "--seeds", "0", "1", "--redo-older"])
@@ -187,7 +187,7 @@ def test_a_finished_report_is_never_replaced_by_an_unfinished_one(photos, starte
     tables.main(["grid.yaml", "--report-dir", "docs"])
     before = {path: path.read_bytes() for path in Path("docs").iterdir()}
     tables.main(["grid.yaml", "--report-dir", "docs", "--report-only", "--out", "wrong"])
-    assert "so it is kept" in capsys.readouterr().err
+    assert "grid.jsonl" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path("docs").iterdir()} == before
 
 

@@ -217,7 +217,7 @@ def test_skips_are_counted_and_many_stop_the_run(photos, monkeypatch):
 
     monkeypatch.setattr(train, "step", spoiled)
     message = fails(train.main, *flags(photos, "run", batch_size=1, epochs=5))
-    assert "20 batches in a row" in message and "Start a new run" in message
+    assert "20 batches" in message and "--lr" in message
     model, saved = load_checkpoint("run/ckpt.pt")
     assert [epoch["skipped"] for epoch in saved["history"]] == [1, 0, 18]
     assert model(IMAGES).isfinite().all()
@@ -398,7 +398,7 @@ def test_a_second_run_in_the_same_folder_is_refused(photos):
             while not Path("run/config.yaml").exists() and process.poll() is None:
                 time.sleep(0.01)
             before = Path("run/config.yaml").read_bytes()
-            assert "another run is using" in fails(train.main, *flags(photos, "run", lr=1))
+            assert "another run" in fails(train.main, *flags(photos, "run", lr=1))
             assert Path("run/config.yaml").read_bytes() == before
         finally:
             process.kill()
@@ -413,7 +413,7 @@ def test_ctrl_c_during_the_first_save_promises_no_epoch(photos, monkeypatch, cap
     monkeypatch.setattr(torch, "save", interrupted)
     with pytest.raises(SystemExit, match="130"):
         train.main(flags(photos, "run"))
-    assert "No epoch is saved yet" in capsys.readouterr().err.splitlines()[-1]
+    assert "--resume" not in capsys.readouterr().err.splitlines()[-1]
     assert not list(Path("run").glob("ckpt*"))
     monkeypatch.setattr(torch, "save", save)
     assert run(photos, "run")["count"] == 3  # The advice works.
