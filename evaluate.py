@@ -16,7 +16,6 @@ Read `predict`, `score` and `calibrate`, which train.py also uses, then `evidenc
 """
 
 import math
-from functools import partial
 from itertools import product
 
 import torch
@@ -24,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from support import evidence_picture, hardware, predictions
+from support import hardware, predictions
 from support.console import progress, say
 from support.errors import UserError, plain_errors
 from support.evaluate_flags import parse
@@ -161,7 +160,6 @@ def main(argv: list[str] | None = None) -> None:
     device = hardware.pick_device(args.device)
     precision = args.precision or hardware.pick_precision(checkpoint["precision"], device)
     forward = hardware.with_autocast(model.to(device), device, precision)
-    args.top = min(args.top, len(checkpoint["classes"]))
     args.workers = hardware.pick_workers(args.workers, device)
 
     if args.images:
@@ -174,8 +172,7 @@ def main(argv: list[str] | None = None) -> None:
         labelling.report_scores(score(logits, split, args.split), logits, split, args)
         panels, problem = labelling.surest_mistakes(logits, photos), None
     if args.picture:
-        kept = partial(labelling.kept_patches, model)
-        evidence_picture.draw(args.picture, panels, partial(evidence, model), kept)
+        labelling.draw(args.picture, panels, model, evidence)
     if problem:
         raise UserError(problem)
 

@@ -761,10 +761,8 @@ def _check_config(c: Config) -> None:
     variants = ("cls", "cls8", *POOLINGS, *READOUTS, *SELECTIONS)  # Programs may add to these.
     _require(c.variant in variants, f"variant {c.variant!r} is not one of {variants}")
     _require(c.signs in SIGN_RULES, f"signs {c.signs!r} is not one of {SIGN_RULES}")
-    _require(
-        c.image_size % c.patch_size == 0,
-        f"image_size {c.image_size} is not a multiple of patch_size {c.patch_size}",
-    )
+    size, patch = c.image_size, c.patch_size
+    _require(size % patch == 0, f"image_size {size} is not a multiple of patch_size {patch}")
     _require(c.dim % c.heads == 0, f"dim {c.dim} can't be split in {c.heads} heads")
     if c.variant in POOLINGS or c.layer != Config.layer:
         _require(c.layer <= c.depth, f"layer {c.layer} is past the last block, {c.depth}")

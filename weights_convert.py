@@ -32,21 +32,13 @@ from torch import Tensor
 
 from support import weight_configs, weight_files
 from support.checkpoint_type import Checkpoint
-from support.console import note
 from support.errors import UserError, plain_errors
 from support.files import atomic, user_path
+from support.weight_configs import IMAGENET_PIXELS, NAMED, OUR_PIXELS
 from svdvit import Config, InputError, SVDViT, restore
 
 SHAPE = ("patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")  # what weights decide
 _BASE = {name: getattr(Config, name) for name in SHAPE}  # ViT-B/16
-_OURS: Any = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)  # the mean and std that turn [0, 1] into our [-1, 1]
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_DINOV2 = {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-6}
-_NAMED = {  # the shape of each, and the pixels that it expects
-    "in21k": (_BASE, _OURS),
-    "augreg": (_BASE | {"norm_eps": 1e-6}, _OURS),
-    "dinov2-small": (_BASE | _DINOV2, _IMAGENET),
-}
 
 
 @dataclass
@@ -73,15 +65,15 @@ def convert(source: str) -> Weights:
         content = {
             k: v for k, v in content["model"].items() if not k.startswith(("spc.", "readout."))
         }
-        stated, pixels = {name: getattr(model.config, name) for name in SHAPE}, _OURS
+        stated, pixels = {name: getattr(model.config, name) for name in SHAPE}, OUR_PIXELS
     elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # This script wrote it.
         stated, pixels = notes["shape"], notes["pixels"]
     else:
-        stated, pixels = _NAMED.get(source) or weight_configs.read_configs(path.parent)
+        stated, pixels = NAMED.get(source) or weight_configs.read_configs(path.parent)
 
     state = _rename(weight_files.unwrapped(content, path), source)
     if "blocks.0.ls1.gamma" in state:  # Of the ViTs that we take, only DINOv2 has LayerScale.
-        stated, pixels = {"norm_eps": 1e-6} | stated, pixels or _IMAGENET
+        stated, pixels = {"norm_eps": 1e-6} | stated, pixels or IMAGENET_PIXELS
     _join_qkv(state)
     _fold_layer_scale(state)
     shape = _measure(state, stated, source)
@@ -227,8 +219,8 @@ def load_pretrained(config: Config, source: str | Path = "in21k") -> SVDViT:
 
 def look_up(source: str) -> Weights:
     """For named weights, return only their shape, so settings are checked before a download."""
-    if source in _NAMED:
-        return Weights(source, _NAMED[source][0])
+    if source in NAMED:
+        return Weights(source, NAMED[source][0])
     return Weights(source, {}) if source == "none" else convert(source)
 
 
@@ -239,12 +231,7 @@ def build(config: Config, weights: Weights) -> SVDViT:
         return model
     state = weights.state or convert(weights.source).state
     model.load_backbone(state | {"pos_embed": _resize_positions(state["pos_embed"], config)})
-    assumed = [f"{name} {getattr(config, name)}" for name in SHAPE if name not in weights.shape]
-    assumed += [] if weights.pixels_known else ["pixels scaled to [-1, 1]"]
-    if assumed:
-        note(
-            f"{weights.source} has no config file that tells us, so we assume {', '.join(assumed)}."
-        )
+    weight_configs.note_guesses(weights.source, weights.shape, weights.pixels_known, vars(config))
     return model
 
 
@@ -260,7 +247,7 @@ def main(argv: list[str] | None = None) -> None:
     # We store the shape and the pixel range in the state dict's `_metadata`. Otherwise, config
     # files that lie beside the copy would make us fold the pixel range into it a second time.
     state: Any = OrderedDict(weights.state)
-    pixels = _OURS if weights.pixels_known else None
+    pixels = OUR_PIXELS if weights.pixels_known else None
     state._metadata = {"svdvit": {"shape": weights.shape, "pixels": pixels}}
     with atomic(args.out) as file:
         torch.save(state, file)

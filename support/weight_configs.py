@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from support.console import note
 from support.errors import UserError
 
 TIMM = {  # the width and the heads of timm's sizes
@@ -18,6 +19,15 @@ TIMM = {  # the width and the heads of timm's sizes
     "huge": (1280, 16),
 }
 Pixels = tuple[Any, Any] | None  # each channel's mean and std, to be taken off pixels in [0, 1]
+OUR_PIXELS: Any = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)  # These turn [0, 1] into our [-1, 1].
+IMAGENET_PIXELS = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+BASE = {"patch_size": 16, "dim": 768, "depth": 12, "heads": 12, "mlp_ratio": 4, "norm_eps": 1e-12}
+DINOV2_SMALL = BASE | {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-6}
+NAMED: dict[str, tuple[dict[str, Any], Pixels]] = {  # We download these without their config files.
+    "in21k": (BASE, OUR_PIXELS),
+    "augreg": (BASE | {"norm_eps": 1e-6}, OUR_PIXELS),
+    "dinov2-small": (DINOV2_SMALL, IMAGENET_PIXELS),
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -82,6 +92,16 @@ def check_stated(source: str, measured: dict[str, Any], stated: dict[str, Any]) 
                 f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
                 "Put the weights in a folder of their own, with their own config files."
             )
+
+
+def note_guesses(
+    source: str, known: dict[str, Any], pixels_known: bool, used: dict[str, Any]
+) -> None:
+    """Tell the user what we had to guess about some weights."""
+    guesses = [f"{name} {used[name]}" for name in BASE if name not in known]
+    guesses += [] if pixels_known else ["pixels scaled to [-1, 1]"]
+    if guesses:
+        note(f"{source} has no config file that tells us, so we assume {', '.join(guesses)}.")
 
 
 def complete_shape(

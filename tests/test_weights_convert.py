@@ -327,7 +327,7 @@ def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkey
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_ENDPOINT", address + "/")
     monkeypatch.setitem(weight_files.NAMED, "in21k", ("a/b", hashlib.sha256(content).hexdigest()))
-    monkeypatch.setitem(weights_convert._NAMED, "in21k", ({}, None))
+    monkeypatch.setitem(weights_convert.NAMED, "in21k", ({}, None))
     (served := folder / "a/b/resolve/main/model.safetensors").parent.mkdir(parents=True)
 
     served.write_bytes(content[:-1])

@@ -2,8 +2,9 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def label_photos(
     model: SVDViT, forward: Forward, classes: list[str], args: argparse.Namespace
 ) -> tuple[list[Panel], str | None]:
     """Print each one's class. Return the first few to draw, and a message if any was unreadable."""
+    top = min(args.top, len(classes))
     names, panels = image_folders.find_photos(args.images), list[Panel]()
     read = partial(read_photos, model.config.image_size, model.crop)
     workers = args.workers if len(names) > args.micro_batch else 0
@@ -35,13 +37,13 @@ def label_photos(
         for readable, images in filter(None, progress(loader, "classifying")):
             batch = predictions.finite(forward(images))
             for name, image, logits in zip(readable, images, batch, strict=True):
-                guesses = predictions.best(logits, classes, args.top)
+                guesses = predictions.best(logits, classes, top)
                 if len(panels) <= evidence_picture.MOST:
                     caption = predictions.caption(name, guesses)
                     panels.append(Panel(image.clone(), int(logits.argmax()), caption))
                 yield name, guesses
 
-    skipped = len(names) - predictions.report_labels(labelled(), args.top, args.csv, args.json)
+    skipped = len(names) - predictions.report_labels(labelled(), top, args.csv, args.json)
     problem = f"{skipped:,} of {len(names):,} files can't be read, and are named above."
     return panels, problem if skipped else None
 
@@ -66,7 +68,8 @@ def report_scores(
     truth = split.labels, split.classes
     show(json.dumps(scores) if args.json else f"{describe(scores)}\n{mistakes(logits, *truth)}")
     if args.csv:
-        predictions.write_predictions(args.csv, logits, split.names, *truth, args.top)
+        top = min(args.top, len(split.classes))
+        predictions.write_predictions(args.csv, logits, split.names, *truth, top)
 
 
 def surest_mistakes(logits: Tensor, photos: data.Photos) -> list[Panel]:
@@ -79,6 +82,11 @@ def surest_mistakes(logits: Tensor, photos: data.Photos) -> list[Panel]:
         caption += f"\ntrue class: {split.classes[split.labels[i]]}"
         panels.append(Panel(photos[i, None][0], int(logits[i].argmax()), caption))
     return panels
+
+
+def draw(path: Path, panels: list[Panel], model: SVDViT, evidence: Callable[..., Tensor]) -> None:
+    """`evidence` is the function of that name in evaluate.py."""
+    evidence_picture.draw(path, panels, partial(evidence, model), partial(kept_patches, model))
 
 
 @torch.no_grad()

@@ -44,13 +44,13 @@ class Run:
 
 def portable(values: Values) -> Values:
     """Settings as we save them, with paths that work from any folder."""
-    saved = {
+    stored = {
         name: value for name, value in values.items() if name not in ("out", "resume", "config")
     }
-    for name in saved.keys() & {"dataset", "data_dir", "weights", "cache_dir"}:
-        if saved[name] not in NOT_PATHS.get(name, ()):
-            saved[name] = os.path.abspath(user_path(saved[name]))
-    return saved
+    for name in stored.keys() & {"dataset", "data_dir", "weights", "cache_dir"}:
+        if stored[name] not in NOT_PATHS.get(name, ()):
+            stored[name] = os.path.abspath(user_path(stored[name]))
+    return stored
 
 
 def command_of(given: Values) -> Values:
