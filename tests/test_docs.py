@@ -169,7 +169,6 @@ def difference(ours, control):
 @pytest.mark.parametrize(
     ("study", "weights", "page"),
     [
-        ("cifar-spc", "augreg", "README.md"),
         ("cars", "dinov2-small", "docs/results.md"),
         ("cars-spc", "augreg", "docs/results.md"),
         ("cifar-spc", "augreg", "docs/results.md"),
@@ -203,5 +202,44 @@ def test_the_figures_in_the_readmes_text_are_those_of_the_runs():
     cars = {variant: x.mean() for variant, x in answers("cars", "dinov2-small").items()}
     assert f"{cifar['spc']:.2f}% against {cifar['cls']:.2f}%" in text
     assert f"by {cars['whitened'] - cars['cls']:.1f} points" in text
-    assert f"{cars['cls']:.1f} from [CLS] alone" in text
-    assert f"{cars['attentive']:.1f} under learned weights and {cars['whitened']:.1f} with" in text
+
+
+def group_rows(study, dataset):
+    """The rows of a study's table of groups. test_report.py checks that against its records."""
+    table = next(
+        block for block in read(f"docs/results/{study}.md").split("\n\n") if "Worst" in block
+    )
+    header, _, *rows = (cells(line) for line in table.replace("-", "−").splitlines())
+    return {row[1]: dict(zip(header, row, strict=True)) for row in rows if row[0] == dataset}
+
+
+def cells(line):
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def test_the_readmes_table_is_that_of_the_runs():
+    (table,) = re.findall(r"^\| \[Waterbirds.*\n.*\n((?:\|.*\n)+)", read("README.md"), re.MULTILINE)
+    studies = ["waterbirds-spc"] * 2 + ["waterbirds"] * 3
+    for line, study in zip(table.splitlines(), studies, strict=True):
+        variant = cells(line)[1].split("`")[1]
+        row = group_rows(study, "waterbirds")[variant]
+        runs = [r["correct"] for r in records(study) if r["settings"]["variant"] == variant][:3]
+        top1 = f"{100 * ''.join(runs).count('1') / (3 * 5794):.1f}"
+        assert cells(line)[2:] == [top1, row["Worst group"].split()[0], row["Worst, minus cls"]]
+
+
+def test_the_tables_of_waterbirds_groups_are_those_of_the_runs():
+    pattern = r"^\| \[`(waterbirds(?:-spc)?)`.*\n.*\n((?:\|.*\n)+)"
+    tables = re.findall(pattern, read("docs/results.md"), re.MULTILINE)
+    for (study, table), dataset in zip(
+        tables, ["waterbirds"] * 2 + ["waterbirds−200"], strict=True
+    ):
+        expected = [
+            [
+                f"`{variant}`",
+                *(row[name].split()[0] for name in row if "/" in name),
+                row["Worst, minus cls"],
+            ]
+            for variant, row in group_rows(study, dataset).items()
+        ]
+        assert [cells(line) for line in table.splitlines()] == expected

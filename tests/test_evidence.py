@@ -159,7 +159,8 @@ def test_a_sheet_replaces_only_a_sheet(checkpoint, photos):
 def trained(recipe):
     weights_file(RECIPES[recipe])
     line = f"--config configs/{recipe}.yaml --dataset set --out run --precision float32"
-    train.main(line.split())
+    # The default, `auto`, would not learn a stamp in a corner, so there would be none to find.
+    train.main([*line.split(), "--variant=whitened" if recipe == "quick" else "--min-steps=0"])
     model, test = load_checkpoint("run")[0], data.load("set")[1]
     return model, torch.stack([model.preprocess(test.picture(i)) for i in range(len(test))])
 
