@@ -103,7 +103,7 @@ def hold_out(groups: list[list[str]], share: float, seed: int, learned: set[str]
     total, held = sum(map(len, groups)), set[str]()
     # We never hold out a class's only group, nor a group that an earlier run has `learned`.
     free = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
-    # A group's own hash seeds its place in the order, so adding photos doesn't reshuffle the rest.
+    # Each group's sort key depends only on its hash, so adding photos doesn't reshuffle the rest.
     for group in sorted(free, key=lambda group: random.Random(f"{seed} {group[0]}").random()):
         if len(held) + len(group) <= min(round(share * total), total - 1):
             held.update(group)

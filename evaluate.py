@@ -125,8 +125,8 @@ def evidence(model: SVDViT, images: Tensor, answers: Tensor | None = None) -> Te
 
 
 def _occlusion(model: SVDViT, images: Tensor, drop: Forward) -> Tensor:
-    """Paint over each of 25 overlapping windows in turn (Zeiler and Fergus, ECCV 2014). `drop` says
-    how far the answer's score falls, and a patch gets the mean of that over its windows."""
+    """Hide 25 overlapping windows in turn (Zeiler and Fergus, ECCV 2014). `drop` returns the fall
+    in the answer's log-odds. Each patch gets the mean fall over the windows that cover it."""
     side = math.isqrt(model.config.patches)
     edges, windows = [round(i * side / 6) for i in range(7)], images.new_zeros(25, side, side)
     for number, (row, column) in enumerate(product(range(5), repeat=2)):

@@ -15,7 +15,7 @@ the tokens for each of n patterns. These [SPC] tokens replace [CLS]. Such a step
   1. The ViT's block.
   2. The whole model.
   3. The paper's pooling, SPC, with its two additions: SSVA mixes patterns; ID-RSVD steers the SVD.
-  4. Wide readouts, which the paper doesn't have: they describe all the last tokens to the head.
+  4. Wide readouts, not in the paper: they give the head features of the last patch tokens too.
   5. The variant `foreground`, which isn't in the paper either: an SVD picks the patches to keep.
   6. The model's input.
 
@@ -77,10 +77,10 @@ class Attention(nn.Module):
         """With `keep`, only the first `keep` tokens are updated. They still attend to all."""
         queries, keys, values = self.split(x)
         if keep is not None:
-            # Apple's kernel for a few queries misreads views (PyTorch issue 181133), so we copy.
+            # On Apple GPUs, attention misreads non-contiguous tensors here (PyTorch issue 181133).
             queries = queries[:, :, :keep].contiguous()
             keys, values = keys.contiguous(), values.contiguous()
-        gathered = F.scaled_dot_product_attention(queries, keys, values)  # the two lines above
+        gathered = F.scaled_dot_product_attention(queries, keys, values)  # the docstring's formula
         return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T or keep, C)
 
     def map(self, x: Tensor, n: int) -> Tensor:
@@ -142,8 +142,8 @@ class Config:
     variant: str = "spc"  # which tokens the head reads, and how they are made
     layer: int = 11  # the variant pools or drops tokens after this many blocks, if it does either
     rank: int = 8  # n, the number of singular vectors
-    # PAPER-SILENT: 8 spare columns and 2 iterations. With none, the last vectors are inaccurate.
-    sketch_size: int = 16  # k, the columns of the sketch
+    # PAPER-SILENT: k = n + 8, and 2 iterations. With k = n and none, the last vectors are poor.
+    sketch_size: int = 16  # k, the random vectors that the randomized SVD starts from: its sketch
     iterations: int = 2  # power iterations of the randomized SVD
     signs: str = "sum"  # how each singular vector's sign is chosen
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
@@ -154,8 +154,8 @@ class Config:
     idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
     subspace_power: float = 0.0  # p: subspace weights each vector by its singular value ** p
-    patch_weight: float = 1.0  # the norm given to a readout's patch features ([CLS] gets 2)
-    whitened_share: float = 1.0  # share of the patches that whitened reads, by foreground score
+    patch_weight: float = 1.0  # length of a readout's patch features, beside a [CLS] of length 2
+    whitened_share: float = 1.0  # share of the patches that whitened reads, most object-like first
     patch_share: float = 0.25  # the share of the patches that foreground and central keep
 
     def __post_init__(self) -> None:
@@ -410,8 +410,8 @@ class IDRSVD(nn.Module):
 # ---- 4. Past the paper: wide readouts. ----
 #
 # Uᵀ X = Σ Vᵀ, and LayerNorm removes the σᵢ, so SPC's tokens are really the right singular vectors
-# vᵢ. A linear head does badly on those: it scores vᵢ and -vᵢ oppositely, and no sign rule is
-# consistent across all photos. But vᵢ vᵢᵀ has no sign. So from the last block's patch tokens X,
+# vᵢ. An SVD may return vᵢ or -vᵢ, which a linear head scores oppositely, and no rule picks the same
+# sign in all photos. But vᵢ vᵢᵀ is the same for both. So from the last block's patch tokens X,
 # three of our readouts give the head
 #
 #     V f(Σ) Vᵀ = f(σ₁) v₁ v₁ᵀ + f(σ₂) v₂ v₂ᵀ + ...
@@ -430,7 +430,7 @@ def beside_cls(cls: Tensor, wide: Tensor, config: Config) -> Tensor:
 
 
 class SecondOrder(nn.Module):
-    """What those three share. Each adds a `describe` method, from X (batch, N, C) to V f(Σ) Vᵀ P.
+    """The base of the next three classes. Their `describe` maps X (batch, N, C) to V f(Σ) Vᵀ P.
 
     A C × C matrix would need a huge head, so we multiply it by P, a fixed, random C × 64 matrix
     with orthonormal columns.
@@ -488,7 +488,7 @@ class Whitened(SecondOrder):
 
     def describe(self, x: Tensor) -> Tensor:
         x = x.detach() if self.config.stop_gradient and self.training else x
-        if self.config.whitened_share < 1:  # This leaves out the background, as part 5 explains.
+        if self.config.whitened_share < 1:  # Keep the most object-like patches (see part 5).
             kept = best_patches(foreground_score(x.detach()), self.config.whitened_share)
             x = x.take_along_dim(kept[..., None], dim=1)
         x = x.cpu() if x.device.type == "mps" else x  # Apple's GPU may lack this solver.
@@ -519,8 +519,8 @@ class Attentive(nn.Module):
 
 # ---- 5. Past the paper: dropping the background. ----
 #
-# By the last layer, attention has mixed the background into every token, so no weighted sum of the
-# tokens can take it out again. But if the background's patches are removed earlier, the later
+# By the last layer, attention has mixed the background into every token, so a weighted sum of the
+# tokens can leave out only part of it. But if the background's patches are dropped earlier, later
 # blocks never see them. Others have hidden the background from a ViT too: see docs/foreground.md.
 
 

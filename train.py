@@ -79,7 +79,7 @@ class Settings(Config):
     epochs: int = 50  # passes over the training set
     warmup_epochs: float = 5.0  # epochs in which the learning rate rises; at most half of the run
     min_steps: int = 0  # each epoch repeats its photos until the run has about this many steps
-    enough_photos: int = 0  # with fewer photos per class, a readout relies more on [CLS]
+    enough_photos: int = 0  # below this many photos per class, a readout relies more on [CLS]
     batch_size: int = 128  # images per optimizer step
     optimizer: str = "adam"  # the update rule
     lr: float = 1e-4  # peak learning rate
@@ -124,7 +124,7 @@ def begin(plan: Plan, machine: Machine) -> Iterator[Run]:
     # 1. List the photos: those to learn from, and those to score on.
     photos = splits.divide(plan.values, plan.weights.checkpoint)
 
-    # 2. Build the model. `--variant auto` tries a readout, and falls back on `cls` unless it wins.
+    # 2. Build the model. `--variant auto` uses `cls` unless `whitened` wins in cross-validation.
     model = new_model(plan, photos.learn)
     with run_folder.started(plan) as folder:  # It stays locked until the run has ended.
         if plan.fallback and not cross_validation.wins(plan.values, model, photos.learn, machine):
@@ -214,7 +214,7 @@ def step(learner: Learner, inputs: Tensor, labels: Tensor, micro_batch: int) -> 
         losses.append(loss.detach())
     scaler.unscale_(optimizer)
 
-    # Zero times a NaN or an infinity is NaN, so one number checks both the loss and the gradients.
+    # 0 × norm is NaN if any gradient is NaN or infinite, so `total` checks them and the loss.
     # `item` waits for a GPU to finish, which is why we call it only once.
     gradients = [p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
     total = (torch.stack(losses).sum() + 0 * torch.nn.utils.get_total_norm(gradients)).item()
@@ -247,8 +247,8 @@ def make_loss(forward: Forward, s: Settings, learn: Split, machine: Machine) -> 
     cross-entropy then can't reach zero, so we subtract its minimum, which gives the KL divergence.
 
     With uneven classes, a model learns to favour the common ones. Logit adjustment (Menon et al.,
-    ICLR 2021) supplies that bias itself, in training alone, so that the model need not learn it: it
-    adds the log of a prior, proportional to (class size)^τ, to the logits. Smoothing must follow
+    ICLR 2021) adds log(prior) to the logits in training only, with the prior ∝ (class size)^τ.
+    That term favours the common classes, so the weights need not. Smoothing spreads its share by
     the same prior, or it would favour the rare classes. With even classes, the prior does nothing.
     """
     sizes = torch.tensor(learn.labels).bincount(minlength=len(learn.classes)).clamp_min(1)
