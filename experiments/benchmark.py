@@ -1,7 +1,7 @@
 """What does the SVD cost? Time SVD-ViT beside timm's plain ViT, `rsvd` beside PyTorch's own,
 and our loader beside torchvision's.
 
-    python -m experiments.benchmark [--image-size 448] [--only models svd loader]
+    python -m experiments.benchmark [--image-size 448] [--only models foreground svd loader]
 
 A machine's speed drifts, so the contenders take turns, in a rotating order, and each round gives
 one ratio. The tables show the median ratio and its quartiles. Weights and images are random.
@@ -31,6 +31,7 @@ from rsvd import rsvd
 from support import hardware
 from support.console import progress
 from support.errors import UserError, plain_errors
+from support.weight_configs import DINOV2_SMALL
 from svdvit import Config, InputError, SVDViT
 from train import Settings
 
@@ -110,6 +111,21 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
             rows.append([task, name, *speed, *space])
     header = ["Task", "Model", "ms", "Time ÷ timm's", "Time ÷ cls's", "Peak MB", "Memory ÷ timm's"]
     return table(header, rows)
+
+
+def _dropping(args: argparse.Namespace, device: torch.device, precision: str) -> str:
+    """A frozen pass through a model of dinov2-small's size, with and without dropping patches."""
+    shape: dict[str, Any] = DINOV2_SMALL | {"layer": 8}
+    models = {name: SVDViT(Config(variant=name, **shape)) for name in ("cls", "foreground")}
+    images = torch.randn(args.batch_size, 3, 224, 224, device=device)
+    jobs = {
+        name: partial(hardware.with_autocast(model.to(device).eval(), device, precision), images)
+        for name, model in models.items()
+    }
+    with torch.no_grad():
+        times = race(jobs, args.rounds, device)
+    rows = [[n, f"{1000 * np.median(t):.0f}", ratio(t, times["cls"])] for n, t in times.items()]
+    return table(["dinov2-small at 224 pixels", "ms", "Time ÷ cls's"], rows)
 
 
 def _solvers(args: argparse.Namespace, device: torch.device) -> str:
@@ -193,7 +209,7 @@ def main(argv: list[str] | None = None) -> None:
     add(
         "--precision", choices=hardware.PRECISIONS, help="of matrix products (default: as train.py)"
     )
-    parts = ("models", "svd", "loader")
+    parts = ("models", "foreground", "svd", "loader")
     add("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
     args = parser.parse_args(argv)
     if "models" in args.only and find_spec("timm") is None:
@@ -216,6 +232,8 @@ def main(argv: list[str] | None = None) -> None:
     torch.manual_seed(0)
     if "models" in args.only:
         print(_models(args, device, precision), flush=True)
+    if "foreground" in args.only:
+        print(_dropping(args, device, precision), flush=True)
     if "svd" in args.only:
         print(_solvers(args, device), flush=True)
     if "loader" in args.only:

@@ -51,3 +51,13 @@ def test_both_loaders_are_timed_on_the_same_crops(monkeypatch):
 def test_out_of_memory_names_a_flag_that_the_benchmark_has(monkeypatch):
     monkeypatch.setattr(benchmark, "_models", Mock(side_effect=torch.OutOfMemoryError()))
     assert "Lower --batch-size" in fails(benchmark.main)
+
+
+def test_foreground_is_timed_beside_cls(capsys):
+    benchmark.main(
+        ["--only", "foreground", "--rounds", "1", "--batch-size", "1", "--device", "cpu"]
+    )
+    plain, dropping = (
+        line.split(" | ") for line in capsys.readouterr().out.strip().splitlines()[-2:]
+    )
+    assert plain[2].startswith("1.000") and dropping[0] == "| foreground" and float(dropping[1]) > 0

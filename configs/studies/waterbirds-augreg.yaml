@@ -8,6 +8,5 @@ dataset: waterbirds
 weights: augreg
 logit_adjustment: 1
 seeds: [0, 1, 2]
-runs:
-  - {variant: foreground, layer: 6}
-  - {variant: cls}
+variant: foreground
+layer: 6
