@@ -57,7 +57,8 @@ def paste(block):
 @pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/python.md"])
 def test_every_block_can_be_pasted_at_the_prompt(page):
     for block, _ in tutorial.BLOCK.findall(read(page)):
-        paste(block)
+        if not block.startswith("class TopK"):  # That one goes into svdvit.py.
+            paste(block)
     with pytest.raises(SyntaxError):
         paste("for i in []:\n    pass\nprint()")
 
