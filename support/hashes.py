@@ -4,6 +4,7 @@ import ast
 import hashlib
 import inspect
 import textwrap
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,16 @@ def hash_of(source: Any) -> str:
 def hash_code(*parts: Any) -> str:
     """The hash of some modules, classes, functions or syntax trees. Comments, docstrings, layout
     and the version of Python make no difference to it."""
-    trees = [part if isinstance(part, ast.AST) else syntax_tree(part) for part in parts]
-    return hashlib.sha256(ascii(outline(trees)).encode()).hexdigest()[:32]
+    text = f"[{', '.join(map(outline_text, parts))}]"
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+@cache  # The code of a running program doesn't change, so we read each part only once.
+def outline_text(part: Any) -> str:
+    return ascii(outline(part if isinstance(part, ast.AST) else syntax_tree(part)))
+
+
+@cache
 def syntax_tree(code: Any) -> ast.Module:
     return ast.parse(textwrap.dedent(inspect.getsource(code)))
 

@@ -30,6 +30,7 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert benchmark._peak_bytes(job, CPU) == 6000
 
 
+@pytest.mark.slow
 def test_rsvd_is_as_accurate_as_pytorchs():
     torch.manual_seed(0)
     table = benchmark._solvers(Namespace(image_size=224, matrices=128, rounds=1), CPU)

@@ -188,6 +188,7 @@ def test_unpacking_needs_no_extraction_filter_and_stays_inside(server, monkeypat
     assert not (tmp_path / "b.txt").exists()
 
 
+@pytest.mark.slow
 def test_importing_reads_none_of_torchvisions_private_names():
     code = (
         "from torchvision import datasets as d; "

@@ -258,6 +258,7 @@ def test_the_worst_classes_come_first():
 
 
 @pytest.mark.parametrize("more", [["new"], ["new", "--json"], ["--dataset", "new"]])
+@pytest.mark.slow
 def test_a_reader_that_leaves_costs_the_csv_no_row(checkpoint, more):
     noise_photos("new/gull", count=350)
     command = script("evaluate.py", checkpoint, *more, "--csv", "a.csv")

@@ -113,6 +113,7 @@ def test_distinct_scans_that_look_alike_still_give_a_fifth():
     assert Counter(name[:4] for name in split("set")["test"]) == {"gull": 8, "tern": 8}
 
 
+@pytest.mark.slow
 def test_a_class_of_10_000_is_grouped_in_little_memory():
     originals = np.random.default_rng(0).standard_normal((5000, 10, 192)).astype(np.float16)
     photos = [*originals, *originals[:, ::-1]]  # Each has a twin, whose first view is its last.

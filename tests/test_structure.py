@@ -90,6 +90,7 @@ def test_no_file_beneath_train_sees_its_settings():
             assert not any(getattr(node, "id", "") == "Settings" for node in ast.walk(tree)), name
 
 
+@pytest.mark.slow
 def test_a_study_that_draws_nothing_needs_no_matplotlib():
     code = "import sys; sys.modules['matplotlib'] = None; from experiments import "
     code += "benchmark, fidelity, foreground, report; print('fine'); import experiments.curves"

@@ -319,6 +319,7 @@ def test_ctrl_c_prints_a_command_that_resumes_exactly(photos, monkeypatch, capsy
     assert_same_run("whole", "broken")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly_with_spawned_workers(photos):
     run(photos, "whole", epochs=12)
     arguments = flags(photos, "broken", epochs=12, workers=1, resume=True)
@@ -391,6 +392,7 @@ def test_a_compiled_step_has_eagers_gradient(monkeypatch):
     assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
 
 
+@pytest.mark.slow
 def test_a_second_run_in_the_same_folder_is_refused(photos):
     arguments = flags(photos, "run", epochs=100_000, resume=True)
     with subprocess.Popen(script("train.py", *arguments), stderr=subprocess.DEVNULL) as process:
