@@ -3,6 +3,7 @@ from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
+import pytest
 import torch
 from conftest import fails
 
