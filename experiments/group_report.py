@@ -39,9 +39,14 @@ def members(run: dict[str, Any]) -> dict[str, list[int]]:
     return large_groups(pooled if many else groups)
 
 
+def right(run: dict[str, Any]) -> np.ndarray:
+    """100 for each image that a run got right, and 0 for the others."""
+    return np.array([100.0 * int(digit) for digit in run["correct"]])
+
+
 def answers(runs: dict[int, dict[str, Any]], seeds: list[int]) -> np.ndarray:
-    """100 for each image that a run got right, and 0 for the others: (seeds, images)."""
-    return np.array([[100.0 * int(digit) for digit in runs[seed]["correct"]] for seed in seeds])
+    """`right` for each of these seeds: (seeds, images)."""
+    return np.array([right(runs[seed]) for seed in seeds])
 
 
 def worst(correct: np.ndarray, groups: dict[str, list[int]]) -> str:

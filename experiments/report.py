@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from experiments import group_report, labels
+from experiments.group_report import right
 from experiments.intervals import between, mean_interval, seeds_needed
 from experiments.labels import ignored
 from experiments.markdown import escape, table
@@ -94,11 +95,7 @@ class _Cell:
 
     @property
     def accuracies(self) -> list[float]:
-        return [float(_correct(run).mean()) for run in self.done.values()]
-
-
-def _correct(run: dict[str, Any]) -> np.ndarray:
-    return np.array([100.0 * int(digit) for digit in run["correct"]])
+        return [float(right(run).mean()) for run in self.done.values()]
 
 
 def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
@@ -164,7 +161,7 @@ def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
         versus, decided, open_questions = {}, {}, []
         for name, other in _baselines(cell, cells).items():
             pairs = [
-                _correct(run) - _correct(other.done[seed])
+                right(run) - right(other.done[seed])
                 for seed, run in cell.done.items()
                 if other.done.get(seed, {}).get("images") == run["images"]
             ]

@@ -35,12 +35,8 @@ class Tokens(Dataset):
     """Takes the place of `data.Photos`, and gives each photo's cached tokens with its label."""
 
     def __init__(self, folder: Path, shape: torch.Size, split: data.Split) -> None:
-        self.folder, self.shape, self.hashes, self.labels = (
-            folder,
-            shape,
-            split.hashes,
-            split.labels,
-        )
+        self.folder, self.shape = folder, shape
+        self.hashes, self.labels = split.hashes, split.labels
 
     def __len__(self) -> int:
         return len(self.labels)
