@@ -1,7 +1,9 @@
 """Writes tests/releaseN/. Only that release's code can run it:
 
-git worktree add /tmp/release 1745333       # release 1; 2 is dddd42c, 3 a4f9a15, and 4 79ba847
+git worktree add /tmp/release 1745333
 cd /tmp/release && PYTHONPATH=. python CHECKOUT/tests/releases.py 1
+
+That is release 1. Release 2 is dddd42c, 3 is a4f9a15, 4 is 79ba847, and 5 is b5ae16b.
 """
 
 import contextlib
@@ -31,6 +33,7 @@ RUNS = {  # each release's finished runs
     2: {"subspace": "--variant subspace --freeze 2 --subspace-rank 4 --subspace-power 0.5"},
     3: {"whitened": "--variant whitened --freeze 2 --stop-gradient --crop 0 --label-smoothing 0.3"},
     4: {"whitened": "--variant whitened --freeze 2 --min-steps 20"},
+    5: {"foreground": "--variant foreground --freeze 2 --min-steps 20"},
 }
 HALF = {
     1: "",
@@ -38,6 +41,8 @@ HALF = {
     3: "--variant covariance --freeze 2 --label-smoothing 0.3 --logit-adjustment 1.5",
     # Its warm-up is longer than the run, which that release took to mean a tenth of the run.
     4: "--variant attentive --freeze 2 --min-steps 20 --warmup-epochs 5",
+    # It has random crops, several passes in a step, SGD's state, and none for the loss scaler.
+    5: "--variant spc --augment --micro-batch 3 --optimizer sgd --lr 0.1",
 }
 
 
