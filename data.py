@@ -3,7 +3,7 @@
 Every data set, however it is stored, is reduced to the same thing: a `Split`, which lists where
 each image is and what its class is called. From there one path leads to the model:
 
-    load -> Split -> hold_out (some photos, to score on) -> Photos (crop, flip, scale) -> Loader
+    load -> Split -> hold_out (some photos, to score on) -> Photos (crop, flip) -> Loader (scale)
 
 Nothing on that path draws on a shared random state. The order of an epoch is a function of the
 seed and the epoch, and so is each image's crop. That is why a resumed run sees the same batches
@@ -12,7 +12,9 @@ as an unbroken one, with any number of worker processes.
 Read from top to bottom. How each data set is laid out on disk is left to support/.
 """
 
+import math
 import random
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,15 +25,15 @@ import torch
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import RandomResizedCrop
 
-from support import datasets, photo_files
+from support import datasets, hardware, photo_files
 from support.console import progress
-from support.errors import UserError, plain_worker_errors
-from support.hashes import hash_of
+from support.errors import InputError, plain_worker_errors
+from support.files import hash_of
 from support.shapes import draw_shape
-from svdvit import InputError, as_seen, preprocess
+from svdvit import as_seen, center_crop, scale_pixels
 
 _SMALL = 448  # We never decode a JPEG reduced below this many pixels a side: it saves little.
 
@@ -78,6 +80,9 @@ class Split:
         part.hashes = [self.hashes[i] for i in kept]
         return part
 
+    def without(self, hashes: Collection[str]) -> "Split":
+        return self.subset([n for n, digest in self.by_name().items() if digest not in hashes])
+
 
 def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | None]:
     """The training and test split of a named data set or a folder. A folder may have no test."""
@@ -93,21 +98,29 @@ def _numbered(rows: list[Any], classes: list[str], banner: int) -> Split:
     return Split(sources, datasets.class_numbers(names, labels, classes), classes, names, banner)
 
 
-def hold_out(groups: list[list[str]], share: float, seed: int, learned: set[str]) -> set[str]:
-    """Choose a `share` of one class's photos to score on, and return their hashes.
+def hold_out(
+    split: Split, share: float, seed: int, learned: set[str], originals: dict[str, str]
+) -> set[str]:
+    """Choose a `share` of each class to score on, a "stratified" split, and return their hashes.
 
     A network can memorize its training photos, which is called overfitting. So only photos that it
-    has never seen tell how good it is. A mirrored or resized copy counts as seen, so each photo
-    comes in a group with its copies, and a group is held out whole or not at all.
+    has never seen tell how good it is. A mirrored or resized copy counts as seen. `originals` maps
+    such a copy's hash to its photo's, and a photo is held out with its copies or not at all.
     """
-    total, held = sum(map(len, groups)), set[str]()
-    # We never hold out a class's only group, nor a group that an earlier run has `learned`.
-    free = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
-    # Each group's sort key depends only on its hash, so adding photos doesn't reshuffle the rest.
-    for group in sorted(free, key=lambda group: random.Random(f"{seed} {group[0]}").random()):
-        if len(held) + len(group) <= min(round(share * total), total - 1):
-            held.update(group)
-    return held or {*min(free, key=len, default=[])}  # If no group fits, take the smallest.
+    classes: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for digest, label in sorted({*zip(split.hashes, split.labels, strict=True)}):
+        classes[label][originals.get(digest, digest)].append(digest)
+    chosen = set[str]()
+    for groups in (list(members.values()) for members in classes.values()):
+        total, held = sum(map(len, groups)), set[str]()
+        # We never hold out a class's only group, nor a group that an earlier run has `learned`.
+        free = [group for group in groups if learned.isdisjoint(group) and len(groups) > 1]
+        # A group's sort key depends only on its hash, so adding photos doesn't reshuffle the rest.
+        for group in sorted(free, key=lambda group: random.Random(f"{seed} {group[0]}").random()):
+            if len(held) + len(group) <= min(round(share * total), total - 1):
+                held.update(group)
+        chosen |= held or {*min(free, key=len, default=[])}  # If none fits, take the smallest.
+    return chosen
 
 
 def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
@@ -117,10 +130,11 @@ def read_image(path: str | Path, at_least: float | None = None) -> Image.Image:
     half, a quarter or an eighth of its size, for far less work. Given `at_least`, we take the
     smallest of those sizes at which both sides still have that many pixels.
     """
+    image = photo_files.decode(path, at_least)
     try:
-        return as_seen(photo_files.decode(path, at_least))
+        return as_seen(image)
     except InputError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
 
 
 def pixels_needed(size: int, crop: float) -> float:
@@ -128,11 +142,15 @@ def pixels_needed(size: int, crop: float) -> float:
     return max(_SMALL, 2 * size / (crop or 1))
 
 
+@dataclass
 class Photos(Dataset):
-    """A split as (tensor, label) pairs. The key is (index, seed), with no seed in testing."""
+    """A split as (pixels, label) pairs. The key is (index, seed), with no seed in testing."""
 
-    def __init__(self, split: Split, size: int, crop: float, augment: bool = False) -> None:
-        self.split, self.size, self.crop, self.augment = split, size, crop, augment
+    split: Split
+    size: int
+    crop: float
+    augment: bool = False
+    min_crop: float = 0.08
 
     def __len__(self) -> int:
         return len(self.split)
@@ -140,63 +158,53 @@ class Photos(Dataset):
     def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, int]:
         index, seed = key
         if self.augment and seed is not None:
-            # The smallest random crop is about a quarter as wide as the photo.
-            image = self.split.picture(index, at_least=max(_SMALL, self.size / 0.24))
-            tensor = _random_crop(image, self.size, seed)
+            narrowest = 0.24 * math.sqrt(self.min_crop / 0.08)  # A crop of 8% may be 24% as wide.
+            image = self.split.picture(index, at_least=max(_SMALL, self.size / narrowest))
+            pixels = _random_crop(image, self.size, self.min_crop, seed)
         else:
             image = self.split.picture(index, at_least=pixels_needed(self.size, self.crop))
-            tensor = preprocess(image, self.size, self.crop)
-        return tensor, self.split.labels[index]
+            pixels = TF.pil_to_tensor(center_crop(image, self.size, self.crop))
+        return pixels, self.split.labels[index]  # (3, size, size), in bytes
 
 
-def _random_crop(image: Image.Image, size: int, seed: int) -> Tensor:
+def _random_crop(image: Image.Image, size: int, min_crop: float, seed: int) -> Tensor:
     """Augmentation: a different view of the photo in every epoch.
 
     A bird is the same bird nearer, off centre or facing left. Showing it so teaches the model to
     ignore those things, and makes overfitting far harder.
 
-    PAPER-SILENT: this is the common recipe. It takes 8 to 100% of the photo's area, in a shape
-    from 3:4 to 4:3, and mirrors it half of the time.
+    PAPER-SILENT: this is the common recipe. It takes from `min_crop`, by default 8%, to all of the
+    photo's area, in a shape from 3:4 to 4:3, and mirrors it half of the time.
     """
     with torch.random.fork_rng(devices=[]):  # Afterwards, the global random state is as it was.
         torch.default_generator.manual_seed(seed)
-        top, left, height, width = RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3))
+        areas, shapes = (min_crop, 1), (3 / 4, 4 / 3)
+        top, left, height, width = RandomResizedCrop.get_params(image, areas, shapes)
         mirror = torch.rand(1) < 0.5
     pixels = TF.pil_to_tensor(image.crop((left, top, left + width, top + height)))
     pixels = TF.resize(pixels, [size, size])  # On bytes, PyTorch resizes faster than Pillow.
-    if mirror:
-        pixels = pixels.flip(-1)
-    return pixels.float().div_(127.5).sub_(1)  # as in `to_tensor`
+    return pixels.flip(-1) if mirror else pixels
 
 
-class Order(Sampler):
-    """One epoch's order, with a seed for each photo's crop. With no seed, nothing is shuffled.
+def order(indices: Sequence[int], seed: int | None) -> list[tuple[int, int | None]]:
+    """One epoch's keys: each photo's index, and a seed for its crop. Testing has no seed.
 
     Photos are listed class by class, so without shuffling each batch would pull toward one class.
     """
-
-    def __init__(self, indices: Sequence[int]) -> None:
-        self.indices = indices
-        self.seed: int | None = None
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __iter__(self) -> Iterator[tuple[int, int | None]]:
-        if self.seed is None:
-            return ((index, None) for index in self.indices)
-        rng = random.Random(self.seed)
-        keys = [(index, rng.getrandbits(32)) for index in self.indices]
-        rng.shuffle(keys)
-        return iter(keys)
+    if seed is None:
+        return [(index, None) for index in indices]
+    rng = random.Random(seed)
+    keys: list[tuple[int, int | None]] = [(index, rng.getrandbits(32)) for index in indices]
+    rng.shuffle(keys)
+    return keys
 
 
 class Loader:
-    """Batches of some of a dataset's items.
+    """Batches of some of a dataset's items, on the device.
 
     A GPU can learn from photos faster than one core can decode them. So `workers` processes
-    prepare the next batches while it works on this one. With `pin`, they arrive in memory that
-    the GPU can copy from without waiting.
+    prepare the next batches while it works on this one. The pixels travel as bytes, a quarter of
+    the size of floats, and wait in "pinned" memory, from which a GPU can copy while it computes.
     """
 
     def __init__(
@@ -205,15 +213,16 @@ class Loader:
         indices: Sequence[int],
         batch_size: int,
         workers: int = 0,
-        pin: bool = False,
+        device: torch.device | str = "cpu",
     ) -> None:
-        self._order = Order(indices)
+        self.indices, self.device = indices, torch.device(device)
+        self._keys: list[Any] = list(indices)  # `epoch` fills this list, and the loader reads it.
         self._loader = DataLoader(
             dataset,
             batch_size,
-            sampler=self._order,
+            sampler=self._keys,
             num_workers=workers,
-            pin_memory=pin,
+            pin_memory=self.device.type == "cuda",
             persistent_workers=workers > 0,
             generator=torch.Generator(),  # This leaves the global random state alone.
         )
@@ -222,7 +231,9 @@ class Loader:
         return len(self._loader)
 
     def epoch(self, seed: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """One pass, in the `Order` of this seed."""
-        self._order.seed = seed
+        """One pass, in the `order` of this seed."""
+        self._keys[:] = order(self.indices, seed)
         with plain_worker_errors():
-            yield from self._loader
+            for batch in self._loader:
+                inputs, labels = (hardware.move(each, self.device) for each in batch)
+                yield scale_pixels(inputs) if inputs.dtype == torch.uint8 else inputs, labels

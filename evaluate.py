@@ -15,7 +15,10 @@ birds of the data set CUB, that is ±0.9 points: remember it when two models dif
 Read `predict`, `score` and `calibrate`, which train.py also uses, then `evidence`, and then `main`.
 """
 
+import argparse
+import json
 import math
+from collections.abc import Iterator
 from itertools import product
 
 import torch
@@ -23,21 +26,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from support import hardware, predictions
-from support.console import progress, say
-from support.errors import UserError, plain_errors
-from support.evaluate_flags import parse
+from own_photos import labelling, leakage
+from support import datasets, evidence_picture, hardware, predictions
+from support.console import progress, say, show
+from support.errors import InputError, plain_errors
+from support.evidence_picture import Panel
+from support.files import user_path
 from support.hardware import Forward
-from support.scores import Accuracy, Scores, groups_of, large_groups
-from svdvit import InputError, SVDViT, load_checkpoint
-from workflow import labelling, unseen
+from support.scores import Accuracy, Scores, describe, groups_of, large_groups, mistakes
+from svdvit import Checkpoint, SVDViT, load_checkpoint, scale_pixels
+from workflow import splits
+from workflow.upgrade import upgrade
 
 
 @torch.no_grad()  # No backward pass will follow, so nothing need be remembered for one.
 def predict(forward: Forward, loader: data.Loader) -> Tensor:
     """Logits (images, classes) in the loader's order. Put the model in eval mode first."""
     batches = progress(loader.epoch(), "evaluating", len(loader))
-    return torch.cat([predictions.finite(forward(x)) for x, _ in batches])
+    return predictions.finite(torch.cat([forward(x) for x, _ in batches]))
 
 
 def score(logits: Tensor, split: data.Split, part: str = "test") -> Scores:
@@ -153,28 +159,101 @@ def _integrated_gradients(model: SVDViT, images: Tensor, odds: Forward, steps: i
     return total[:, -c.patches :].sum(dim=2)  # (batch, N)
 
 
-@plain_errors(InputError)
+# ---- The command ----
+
+
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     model, checkpoint = load_checkpoint(args.checkpoint)
     device = hardware.pick_device(args.device)
     precision = args.precision or hardware.pick_precision(checkpoint["precision"], device)
-    forward = hardware.with_autocast(model.to(device), device, precision)
+    forward = hardware.with_autocast(model.requires_grad_(False).to(device), device, precision)
+    machine, most = hardware.Machine(device, precision), 16 if device.type == "cpu" else 128
+    args.micro_batch = args.micro_batch or hardware.images_at_once(model, most, machine, False)
     args.workers = hardware.pick_workers(args.workers, device)
 
     if args.images:
         panels, problem = labelling.label_photos(model, forward, checkpoint["classes"], args)
-    else:  # We score only photos that the model has not learned.
-        split = unseen.choose(checkpoint, args.dataset, args.data_dir, args.split)
-        photos = data.Photos(split, model.config.image_size, model.crop)
-        loader = data.Loader(photos, range(len(split)), args.micro_batch, args.workers)
-        logits = predict(forward, loader)
-        labelling.report_scores(score(logits, split, args.split), logits, split, args)
-        panels, problem = labelling.surest_mistakes(logits, photos), None
+    else:
+        split, size = choose_photos(checkpoint, args), model.config.image_size
+        photos = data.Photos(split, size, model.crop)
+        loader = data.Loader(photos, range(len(split)), args.micro_batch, args.workers, device)
+        logits, truth = predict(forward, loader), (split.labels, split.classes)
+        scores = score(logits, split, args.split)
+        show(json.dumps(scores) if args.json else f"{describe(scores)}\n{mistakes(logits, *truth)}")
+        if args.csv:
+            predictions.write_predictions(args.csv, logits, split.names, *truth, args.top)
+        wrong = (
+            evidence_picture.surest_mistakes(logits, split.names, *truth) if args.picture else []
+        )
+        panels, problem = (
+            [Panel(photos[i, None][0], answer, text) for i, answer, text in wrong],
+            None,
+        )
     if args.picture:
-        labelling.draw(args.picture, panels, model, evidence)
+        evidence_picture.draw(args.picture, panels, explain(model, panels))
     if problem:
-        raise UserError(problem)
+        raise InputError(problem)
+
+
+def choose_photos(checkpoint: Checkpoint, args: argparse.Namespace) -> data.Split:
+    """We score only photos that the model has not learned, by default those of the run's data."""
+    checkpoint = upgrade(checkpoint, args.dataset, args.data_dir)
+    dataset = args.dataset or checkpoint["settings"]["dataset"]
+    whole, test = data.load(dataset, args.data_dir or checkpoint["settings"]["data_dir"])
+    if dataset not in datasets.NAMES:
+        split = leakage.unseen(checkpoint, whole, test, args.split, bool(args.dataset))
+    elif test and args.split == "test":
+        split = test
+    else:
+        split = splits.find_held_out(checkpoint, args.split, whole, whole.by_name())
+    # The head's outputs follow the checkpoint's classes, so the labels must do so too.
+    split = split.subset(split.names, checkpoint["classes"])
+    splits.announce(dataset, split, checkpoint["learned"])
+    return split
+
+
+def explain(model: SVDViT, panels: list[Panel]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each photo in turn, its evidence, and the numbers of the patches that the model kept."""
+    for pixels, answer, _ in panels:
+        image, kept = (
+            scale_pixels(pixels[None]).to(model.pos_embed),
+            torch.arange(model.config.patches),
+        )
+        if model.selection:
+            kept = model.selection.kept(model.tokens_after(image, model.config.layer)[:, 1:])[0]
+        yield evidence(model, image, torch.tensor([answer]))[0].cpu(), kept.cpu()
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Score a checkpoint, or classify photos with it.")
+    add = parser.add_argument
+    add("checkpoint", help="a ckpt.pt that train.py wrote, or its folder")
+    add("images", nargs="*", help="photos or folders to classify (default: score the test images)")
+    add("--dataset", help="a data set or folder to score (default: the run's)")
+    add("--data-dir", help="where the named data sets live (default: the run's)")
+    add("--split", choices=("test", "val"), default="test", help="what to score (default: test)")
+    add("--top", type=int, default=1, help="guesses to give for each photo (default: 1)")
+    add("--csv", type=user_path, help="also write a row per photo to this file (default: none)")
+    add("--picture", type=user_path, help="draw the evidence in this .png file (default: none)")
+    add("--json", action="store_true", help="print JSON (default: text)")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
+    add("--precision", choices=hardware.PRECISIONS, help="(default: the run's, if it is native)")
+    add(
+        "--micro-batch",
+        type=int,
+        help="images per forward pass (default: up to 128 on a GPU, or 16)",
+    )
+    add("--workers", type=int, help="loader processes (default: as train.py)")
+    args = parser.parse_intermixed_args(argv)
+    if args.top < 1 or args.micro_batch == 0 or min(args.micro_batch or 0, args.workers or 0) < 0:
+        raise InputError("--micro-batch and --top must be above 0, and --workers 0 or more.")
+    if args.csv:
+        predictions.check_csv(args.csv)
+    if args.picture:
+        evidence_picture.check(args.picture)
+    return args
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -124,7 +124,7 @@ class Block(nn.Module):
 # ---- 2. The whole model. ----
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """The model's shape, by default "ViT-Base/16". Each comment is also that flag's `--help`."""
 
@@ -177,7 +177,8 @@ class SVDViT(nn.Module):
         self.patch_embed = nn.Sequential(
             OrderedDict(proj=nn.Conv2d(3, c.dim, c.patch_size, stride=c.patch_size))
         )
-        self.cls_token = nn.Parameter(_class_tokens(torch.zeros(1, 1, c.dim), c))
+        token = torch.zeros(1, 1, c.dim)
+        self.cls_token = nn.Parameter(_eight_of(token) if c.variant == "cls8" else token)
         # Attention is blind to order, so each position adds a learned vector of its own.
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + c.patches, c.dim))
         self.blocks: Any = nn.ModuleList(
@@ -186,7 +187,7 @@ class SVDViT(nn.Module):
         self.norm = nn.LayerNorm(c.dim, c.norm_eps)
         self.readout = READOUTS[c.variant](c) if c.variant in READOUTS else None  # part 4
         width = self.readout.width if self.readout else c.dim
-        self.head = nn.Linear(width, c.num_classes) if c.num_classes else nn.Identity()
+        self.head = Head(width, c.num_classes) if c.num_classes else nn.Identity()
         # PAPER-SILENT: the head starts at zero, as in the ViT authors' fine-tuning,
         # so that the first steps push no noise into the pretrained blocks.
         for parameter in self.head.parameters():
@@ -279,11 +280,21 @@ class SVDViT(nn.Module):
         """Load a plain ViT's weights, in timm's names. The head and the pooling don't change."""
         own = self.state_dict()
         new = {name: own[name] for name in own if name.startswith(("head.", "spc.", "readout."))}
-        state = {**state, "cls_token": _class_tokens(state["cls_token"], self.config), **new}
+        token = state["cls_token"]  # A run of `cls8` has eight.
+        token = _eight_of(token) if self.config.variant == "cls8" else token.mean(1, keepdim=True)
+        state = {**state, "cls_token": token, **new}
         for name in sorted(own.keys() | state.keys()):
             found, wanted = (tuple(s[name].shape) if name in s else "absent" for s in (state, own))
             _require(found == wanted, f"the weights don't fit: {name} is {found}, not {wanted}")
         self.load_state_dict(state)
+
+
+class Head(nn.Linear):
+    """A linear layer that ignores mixed precision. With three digits, close classes would tie."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return super().forward(features.to(self.weight.dtype))
 
 
 # ---- 3. The paper's pooling. ----
@@ -296,6 +307,8 @@ class SPC(nn.Module):
     width, and any of Config's other options: `SPC(tokens=197, dim=384, rank=4)`.
     """
 
+    options = {"rank", "sketch_size", "iterations", "signs", "stop_gradient"}
+    options |= {"squared", "normalize"}
     sketch: Tensor
 
     def __init__(
@@ -303,16 +316,13 @@ class SPC(nn.Module):
     ) -> None:
         super().__init__()
         config = config or Config(heads=1)  # One head fits any width.
-        if tokens:  # We check the rank here, and give `Config` a dummy size that passes its check.
-            rank = options.get("rank", config.rank)
-            _require(rank <= tokens, f"rank {rank} is too high: these tokens allow {tokens}")
-            options |= {"image_size": tokens, "patch_size": 1}
         if options.get("rank", 0) > config.sketch_size:
             options.setdefault("sketch_size", options["rank"] + 8)
             options.setdefault("idrsvd_dim", max(config.idrsvd_dim, options["sketch_size"]))
         self.config = c = replace(config, **options)
         _require(c.variant != "mean", "the variant mean has a class of its own, Mean")
         tokens = tokens or 1 + c.patches
+        check_rank(c, tokens)
         self.norm = nn.LayerNorm(c.dim, c.norm_eps)
         self.ssva = SSVA(c, tokens) if "ssva" in c.variant else None
         self.idrsvd = IDRSVD(c) if "idrsvd" in c.variant else None
@@ -322,7 +332,8 @@ class SPC(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         patches = x[:, 1:]  # (batch, N, C)
         with torch.autocast(x.device.type, enabled=False):  # See change 2 in rsvd.py.
-            x = _to_pool(x, self.norm, self.config)
+            x = x.to(self.norm.weight.dtype)  # Another transformer may hand it over in 16 bits.
+            x = _normalized(x) if self.config.normalize else x  # Not in the paper.
             # Eq. 2, SPC = LN(Uᵀ X). A row of Uᵀ holds one weight per token, so a row of Uᵀ X is
             # a weighted sum of the tokens: one summary of the image per singular vector.
             summaries = self.norm(self.pooling(x) @ x)  # (batch, n, C)
@@ -357,12 +368,15 @@ class SPC(nn.Module):
 class Mean(nn.Module):
     """A control: one token, the mean of all. If it does as well as SPC, the SVD adds nothing."""
 
+    options = {"normalize"}
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, self.norm = config, nn.LayerNorm(config.dim, config.norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        summary = self.norm(_to_pool(x, self.norm, self.config).mean(dim=1, keepdim=True))
+        tokens = _normalized(x) if self.config.normalize else x
+        summary = self.norm(tokens.to(self.norm.weight.dtype).mean(dim=1, keepdim=True))
         return torch.cat([summary.to(x), x[:, 1:]], dim=1)  # (batch, 1 + N, C)
 
 
@@ -373,6 +387,8 @@ class SSVA(nn.Module):
     SPC then pools with the mixtures, which is eq. 6. PAPER-SILENT: the sums get LayerNorm as in
     eq. 2, since their scale is otherwise arbitrary.
     """
+
+    options = {"ssva_tokens"}
 
     def __init__(self, config: Config, tokens: int | None = None) -> None:
         super().__init__()
@@ -394,6 +410,8 @@ class IDRSVD(nn.Module):
     Power iterations are designed to forget where they started, so the more accurate the SVD,
     the less this can change. It has most say with few columns and few iterations.
     """
+
+    options = {"idrsvd_dim"}
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -455,6 +473,8 @@ class SecondOrder(nn.Module):
 class Covariance(SecondOrder):
     """f(σ) = σ², which is Xᵀ X. The strongest few directions drown out the others."""
 
+    options = {"patch_weight"}
+
     def describe(self, x: Tensor) -> Tensor:
         return x.mT @ (x @ self.projection)  # The bracket keeps us from forming C × C.
 
@@ -463,6 +483,7 @@ class Subspace(SecondOrder):
     """f(σ) = (σ / σ₁)ᵖ for the leading vectors, and 0 for the rest. By default p = 0, so each
     leading direction counts once, and V Vᵀ is the projection onto the subspace that they span."""
 
+    options = {"patch_weight", "subspace_rank", "subspace_power", "iterations", "stop_gradient"}
     sketch: Tensor
 
     def __init__(self, config: Config) -> None:
@@ -486,11 +507,16 @@ class Whitened(SecondOrder):
     linear solve. λ is the mean of X Xᵀ's diagonal: the mean squared length of a token.
     """
 
+    options = {"patch_weight", "whitened_share", "stop_gradient"}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.selection = Selection(replace(config, patch_share=config.whitened_share))
+
     def describe(self, x: Tensor) -> Tensor:
         x = x.detach() if self.config.stop_gradient and self.training else x
         if self.config.whitened_share < 1:  # Keep the most object-like patches (see part 5).
-            kept = best_patches(foreground_score(x.detach()), self.config.whitened_share)
-            x = x.take_along_dim(kept[..., None], dim=1)
+            x = x.take_along_dim(self.selection.kept(x)[..., None], dim=1)
         x = x.cpu() if x.device.type == "mps" else x  # Apple's GPU may lack this solver.
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # It takes no 16-bit numbers.
         gram = x @ x.mT  # (batch, N, N)
@@ -504,6 +530,8 @@ class Whitened(SecondOrder):
 class Attentive(nn.Module):
     """Attention pooling, our strongest control. SPC takes its weights from the SVD, and this learns
     them. Each of 16 queries learns what to look for, and sums the patches that match."""
+
+    options = {"patch_weight"}
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -530,7 +558,9 @@ def center_prior(patches: int, device: torch.device | None = None) -> Tensor:
     return torch.exp(-2 * (axis[:, None] ** 2 + axis**2)).flatten()  # (N,)
 
 
-def foreground_score(patches: Tensor, rank: int = 8, rounds: int = 3) -> Tensor:
+def foreground_score(
+    patches: Tensor, rank: int = 8, rounds: int = 3, sketch: Tensor | None = None
+) -> Tensor:
     """Patch tokens (batch, N, C) -> how much each belongs to the object, from 0 to 1: (batch, N).
 
     The object lies in the span of the leading singular vectors, but which vector holds it changes
@@ -538,10 +568,11 @@ def foreground_score(patches: Tensor, rank: int = 8, rounds: int = 3) -> Tensor:
     patch by its similarity to the guessed ones. The best-scoring patches are the next guess. The
     similarity is X Xᵀ at low rank, U Σ² Uᵀ, in which the vectors' signs cancel.
     """
+    sketch = _fixed_noise(patches.shape[1], rank + 12) if sketch is None else sketch
     with torch.autocast(patches.device.type, enabled=False):
         x = F.normalize(patches.float(), dim=-1)  # A long artifact now counts like any other token.
         x = x - x.mean(dim=1, keepdim=True)  # What all patches share can't tell them apart.
-        u, s, _ = rsvd(x, min(rank, *x.shape[1:]), sketch=_fixed_noise(x.shape[1], rank + 12))
+        u, s, _ = rsvd(x, min(rank, *x.shape[1:]), sketch=sketch)
         guess = center_prior(x.shape[1], x.device).expand(x.shape[0], -1)  # (batch, N)
         for _ in range(1 + rounds):
             score = ((guess[:, None] @ u) * s[:, None] ** 2 @ u.mT)[:, 0]  # U Σ² Uᵀ guess
@@ -551,35 +582,40 @@ def foreground_score(patches: Tensor, rank: int = 8, rounds: int = 3) -> Tensor:
     return score
 
 
-def best_patches(score: Tensor, share: float) -> Tensor:
-    """Scores (batch, N) -> the numbers of the patches that score highest: (batch, share × N)."""
-    count = max(1, round(share * score.shape[1]))
-    return score.argsort(dim=1, descending=True, stable=True)[:, :count]
-
-
 class Selection(nn.Module):
     """Keep [CLS] and the best `patch_share` of the patches. Nothing here learns. `foreground`
     ranks the patches by the SVD, and its control, `central`, by their nearness to the middle."""
 
+    options = {"patch_share"}
+    sketch: Tensor
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
+        # As a buffer, the sketch moves to the GPU with the model, and not again in every pass.
+        self.register_buffer("sketch", _fixed_noise(config.patches, 20), persistent=False)
 
-    def kept(self, x: Tensor) -> Tensor:
+    def kept(self, patches: Tensor) -> Tensor:
+        """Patch tokens (batch, N, C) -> the numbers of the best ones: (batch, patch_share × N)."""
         c = self.config
-        if c.variant == "foreground":
-            return best_patches(foreground_score(x[:, 1:].detach()), c.patch_share)
-        return best_patches(center_prior(c.patches, x.device).expand(x.shape[0], -1), c.patch_share)
+        if c.variant == "central":
+            score = center_prior(c.patches, patches.device).expand(patches.shape[0], -1)
+        else:
+            score = foreground_score(patches.detach(), sketch=self.sketch)
+        count = max(1, round(c.patch_share * c.patches))
+        return score.argsort(dim=1, descending=True, stable=True)[:, :count]
 
     def forward(self, x: Tensor) -> Tensor:
         # Each token got its position in `embed`, so their order no longer matters.
-        patches = x[:, 1:].take_along_dim(self.kept(x)[..., None], dim=1)
+        patches = x[:, 1:].take_along_dim(self.kept(x[:, 1:])[..., None], dim=1)
         return torch.cat([x[:, :1], patches], dim=1)  # (batch, 1 + patch_share × N, C)
 
 
 # To add a variant, write an `nn.Module` that takes a `Config`, and name it in one of these.
 # A pooling goes after `layer` blocks, and turns [CLS] and the patches into any number of tokens
 # followed by the patches. A readout turns the last tokens into `width` numbers for the head.
+# A class may list the fields of `Config` that it reads as its `options`, so that a grid of runs
+# doesn't repeat it for each value of another variant's option.
 POOLINGS: dict[str, Callable[[Config], Any]] = {
     "mean": Mean,
     "spc": SPC,
@@ -627,8 +663,12 @@ def center_crop(image: Image.Image, size: int, crop: float) -> Image.Image:
 
 
 def to_tensor(image: Image.Image) -> Tensor:
-    """(3, height, width) in [-1, 1], the range that the pretrained weights expect."""
-    pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+    """A picture -> (3, height, width)."""
+    return scale_pixels(torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1))
+
+
+def scale_pixels(pixels: Tensor) -> Tensor:
+    """Bytes from 0 to 255 -> floats in [-1, 1], the range that the pretrained weights expect."""
     return pixels.float().div_(127.5).sub_(1)
 
 
@@ -639,12 +679,9 @@ class InputError(ValueError):
     """A fault in a setting or a file. The commands print it as one line, with no traceback."""
 
 
-def _to_pool(x: Tensor, norm: nn.LayerNorm, config: Config) -> Tensor:
-    """The tokens as a pooling sums them. Another transformer may hand them over in 16 bits."""
-    x = x.to(norm.weight.dtype)
-    if config.normalize:  # Not in the paper. A row of zeros stands in for [CLS].
-        x = F.pad(F.layer_norm(x[:, 1:], x.shape[-1:]), (0, 0, 1, 0))
-    return x
+def _normalized(x: Tensor) -> Tensor:
+    """The patch tokens alone, each after LayerNorm. A row of zeros stands in for [CLS]."""
+    return F.pad(F.layer_norm(x[:, 1:], x.shape[-1:]), (0, 0, 1, 0))
 
 
 def _fixed_noise(*shape: int) -> Tensor:
@@ -652,14 +689,11 @@ def _fixed_noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
-def _class_tokens(token: Tensor, config: Config) -> Tensor:
-    """Turn the loaded class tokens into as many as this variant needs: 8 for cls8, or else 1."""
-    if config.variant != "cls8":
-        return token.mean(dim=1, keepdim=True)
+def _eight_of(token: Tensor) -> Tensor:
+    """PAPER-SILENT: `cls8` starts from eight copies of the one class token, in its one position.
+    Each is nudged a little, since identical copies would get identical gradients and never part."""
     if token.shape[1] == 8:
         return token
-    # PAPER-SILENT: `cls8` starts from eight copies of the one class token, in its one position.
-    # Each is nudged a little, since identical copies would get identical gradients and never part.
     return token + 0.02 * _fixed_noise(1, 8, token.shape[-1]).to(token)
 
 
@@ -703,12 +737,34 @@ class Inspection(NamedTuple):
     attention: Tensor | None  # (batch, T), where [CLS] or [SPC] looked in that block, if any
 
 
-CHECKPOINT_VERSION = 4
+CHECKPOINT_VERSION = 5
 
 
-def load_checkpoint(path: str | Path) -> tuple[SVDViT, Any]:
+class Checkpoint(TypedDict, total=False):
+    """What train.py saves: a plain dictionary. docs/checkpoints.md explains each key."""
+
+    format: str
+    version: int
+    config: dict[str, Any]  # the fields of `Config`
+    model: dict[str, Tensor]  # the weights
+    classes: list[str]
+    temperature: float
+    precision: str
+    settings: dict[str, Any]
+    chosen: list[str]
+    origin: dict[str, Any]
+    history: list[dict[str, Any]]  # the loss and the scores of each epoch
+    optimizer: dict[str, Any]
+    held_out: dict[str, list[str]]  # This key and the rest describe the run's photos.
+    hashes: dict[str, str]
+    fingerprint: str
+    learned: list[str]
+    signatures: dict[str, Any]
+
+
+def load_checkpoint(path: str | Path) -> tuple[SVDViT, Checkpoint]:
     """Return the model that train.py saved, ready to evaluate on the CPU, and the checkpoint
-    itself, a dictionary (docs/checkpoints.md). `path` may be the run's folder."""
+    itself. `path` may be the run's folder."""
     path = Path(os.path.expanduser(path))
     path = path / "ckpt.pt" if path.is_dir() else path
     with open(path, "rb") as file:
@@ -722,7 +778,7 @@ def load_checkpoint(path: str | Path) -> tuple[SVDViT, Any]:
     return restore(checkpoint, path)
 
 
-def restore(checkpoint: Any, path: Path) -> tuple[SVDViT, Any]:
+def restore(checkpoint: Any, path: Path) -> tuple[SVDViT, Checkpoint]:
     """`load_checkpoint`, for what has been read from `path` already."""
     _require(
         isinstance(checkpoint, dict) and checkpoint.get("format") == "svdvit",
@@ -733,7 +789,6 @@ def restore(checkpoint: Any, path: Path) -> tuple[SVDViT, Any]:
         f"{path} has format version {checkpoint.get('version')}, and this code reads up to "
         f"{CHECKPOINT_VERSION}. Update to a newer SVD-ViT",
     )
-    checkpoint = {"hashes": {}, "learned": [], "origin": {}, "temperature": 1.0, **checkpoint}
     try:
         with torch.device("meta"):  # Shapes only: the numbers come from the file.
             model = SVDViT(Config(**checkpoint["config"]))
@@ -769,13 +824,16 @@ def _check_config(c: Config) -> None:
     for name in ("patch_share", "whitened_share"):
         _require(0 < getattr(c, name) <= 1, f"{name} must be above 0, and at most 1")
     _require(c.layer < c.depth or c.variant not in SELECTIONS, f"layer must be below {c.depth}")
-    if c.variant.startswith("spc"):
-        most = min(1 + c.patches, c.dim)
-        _require(c.rank <= most, f"rank {c.rank} is too high: these tokens allow {most}")
-        _require(c.rank <= c.sketch_size, f"sketch_size must be at least {c.rank}")
     if "idrsvd" in c.variant:
         _require(not c.stop_gradient, "stop_gradient would keep ID-RSVD from learning")
         _require(c.sketch_size <= c.idrsvd_dim, "idrsvd_dim is less than sketch_size")
+
+
+def check_rank(c: Config, tokens: int) -> None:
+    """Refuse more singular vectors than SPC can find in this many tokens."""
+    most = min(tokens, c.dim)
+    _require(c.rank <= most, f"rank {c.rank} is too high: these tokens allow {most}")
+    _require(c.rank <= c.sketch_size, f"sketch_size must be at least {c.rank}")
 
 
 def _lesson() -> None:

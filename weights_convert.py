@@ -31,14 +31,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support import weight_configs, weight_files
-from support.checkpoint_type import Checkpoint
-from support.errors import UserError, plain_errors
+from support.errors import InputError, plain_errors
 from support.files import atomic, user_path
-from support.weight_configs import IMAGENET_PIXELS, NAMED, OUR_PIXELS
-from svdvit import Config, InputError, SVDViT, restore
+from support.weight_configs import BASE, IMAGENET_PIXELS, NAMED, OUR_PIXELS
+from svdvit import Checkpoint, Config, SVDViT, restore
 
-SHAPE = ("patch_size", "dim", "depth", "heads", "mlp_ratio", "norm_eps")  # what weights decide
-_BASE = {name: getattr(Config, name) for name in SHAPE}  # ViT-B/16
+SHAPE = tuple(BASE)  # the settings that weights decide, such as the width and the depth
 
 
 @dataclass
@@ -50,10 +48,13 @@ class Weights:
     pixels_known: bool = True  # whether we know which range of pixels they expect
     state: dict[str, Tensor] = field(default_factory=dict)  # the backbone, under our names
     checkpoint: Checkpoint | None = None  # the whole file, if train.py wrote it
+    digest: str | None = None  # the hash of a file that has no name of ours
 
     def shape_for(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The weights' shape, completed by what was asked for. A contradiction is an error."""
-        return weight_configs.complete_shape(self.source, self.shape, asked, _BASE)
+        if self.source == "none":
+            return BASE | {name: asked[name] for name in SHAPE if name in asked}
+        return weight_configs.complete_shape(self.source, self.shape, asked)
 
 
 def convert(source: str) -> Weights:
@@ -79,7 +80,7 @@ def convert(source: str) -> Weights:
     shape = _measure(state, stated, source)
     if pixels:
         _fold_pixel_range(state, *pixels)
-    return Weights(source, shape, bool(pixels), state, checkpoint)
+    return Weights(source, shape, bool(pixels), state, checkpoint, weight_files.digest(source))
 
 
 # Our name for each part, which is timm's, and then the others that it goes by: in Hugging Face's
@@ -126,7 +127,7 @@ def _rename(tensors: dict[str, Tensor], source: object) -> dict[str, Tensor]:
             continue
         ours = _RENAMES.get(part, "").replace("#", f"blocks.{block}") + _ENDINGS[ending]
         if part not in _RENAMES or ours in state or not tensor.is_floating_point():
-            raise UserError(f"{source} holds {name}, which has no place in a plain ViT.")
+            raise InputError(f"{source} holds {name}, which has no place in a plain ViT.")
         if "/" in name:
             tensor = _from_flax(ours, tensor)
         state[ours] = tensor.float().contiguous()
@@ -196,10 +197,10 @@ def _measure(state: dict[str, Tensor], stated: dict[str, Any], source: str) -> d
     with torch.device("meta"):  # Names and shapes only, with no numbers.
         model = SVDViT(Config(variant="cls", depth=max(1, depth), num_classes=0))
     if odd := model.state_dict().keys() ^ state.keys():
-        raise UserError(f"{source} is not a whole, plain ViT: {min(odd)} is missing or misplaced.")
+        raise InputError(f"{source} is not a whole, plain ViT: {min(odd)} is missing or misplaced.")
     dim, channels, patch_size, _ = state["patch_embed.proj.weight"].shape
     if channels != 3:
-        raise UserError(f"{source} has num_channels {channels}, and only RGB weights fit.")
+        raise InputError(f"{source} has num_channels {channels}, and only RGB weights fit.")
     ratio = len(state["blocks.0.mlp.fc1.weight"]) // dim
     shape = {"patch_size": patch_size, "dim": dim, "depth": depth, "mlp_ratio": ratio}
     weight_configs.check_stated(source, shape, stated)
@@ -213,15 +214,8 @@ def load_pretrained(config: Config, source: str | Path = "in21k") -> SVDViT:
     """A model whose backbone is pretrained. `source` is in21k, augreg, dinov2-small or a file.
     The weights set the model's shape, wherever `config` has left that at its default."""
     weights = convert(str(source))
-    asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != _BASE[name]}
+    asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != BASE[name]}
     return build(replace(config, **weights.shape_for(asked)), weights)
-
-
-def look_up(source: str) -> Weights:
-    """For named weights, return only their shape, so settings are checked before a download."""
-    if source in NAMED:
-        return Weights(source, NAMED[source][0])
-    return Weights(source, {}) if source == "none" else convert(source)
 
 
 def build(config: Config, weights: Weights) -> SVDViT:
@@ -235,7 +229,7 @@ def build(config: Config, weights: Weights) -> SVDViT:
     return model
 
 
-@plain_errors(InputError)
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Convert ViT weights to a plain state dict.")
     sources = "in21k, augreg, dinov2-small or a file (default: in21k)"

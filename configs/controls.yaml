@@ -1,8 +1,6 @@
 # What the paper lacks: plain pooling in the SVD's place, and SPC with and without a sign rule.
 # The runs that Table 2 has too are not repeated, if that grid has run into the same --out.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
-eval_every: 10
-save_every: 10
 dataset: [cub, aircraft, cars, food101, cifar100]
 runs:
   - {variant: cls}

@@ -14,6 +14,5 @@ crop: 1.0
 epochs: 12
 warmup_epochs: 1
 batch_size: 64
-micro_batch: 64
 lr: 2e-3
 precision: float32

@@ -1,9 +1,12 @@
 # The paper's main result: [CLS] against SPC at layer 11, on CUB. It needs a GPU, and has not been run.
-# These runs are Table 1's too, and are not repeated if that grid has run into the same --out.
+# The first two lines are Table 1's too, and are not repeated if that grid has run into the same --out.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
-eval_every: 10
-save_every: 10
+signs: solver  # as published: the paper has no sign rule
 dataset: cub
 seeds: [0, 1, 2]
-variant: [cls, spc]
-paper: [84.50, 86.74]
+runs:
+  - {variant: cls, paper: 84.50}
+  - {variant: spc, paper: 86.74}
+  # The paper has neither of these: our sign rule, and a plain mean in the SVD's place.
+  - {variant: spc, signs: sum}
+  - {variant: mean, baseline: true}

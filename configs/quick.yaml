@@ -8,6 +8,5 @@ crop: 0
 epochs: 10
 warmup_epochs: 1
 eval_every: 5
-save_every: 5
 batch_size: 32
 logit_adjustment: 1.5

@@ -1,7 +1,6 @@
 # The paper's Table 1: where should SPC go? CUB-200-2011, with the default recipe.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
-eval_every: 10
-save_every: 10
+signs: solver  # as published: the paper has no sign rule
 dataset: cub
 runs:
   - variant: [cls, cls8]

@@ -22,7 +22,7 @@ from PIL import Image
 import data
 from support import download
 from support.console import show
-from support.errors import UserError, plain_errors
+from support.errors import InputError, plain_errors
 from support.files import rename, user_path
 
 ARCHIVE = "waterbird_complete95_forest2water2"
@@ -43,7 +43,7 @@ def waterbirds(root: Path) -> list[tuple[str, Path]]:
         places = [f"{SPLITS[r['split']]}/{CLASSES[r['y']]}/{PLACES[r['place']]}" for r in rows]
         paths = [source / row["img_filename"] for row in rows]
     except KeyError as error:
-        raise UserError(f"{file.name} is not Waterbirds' own: it has no {error}.") from None
+        raise InputError(f"{file.name} is not Waterbirds' own: it has no {error}.") from None
     return [(f"{place}/{path.name}", path) for place, path in zip(places, paths, strict=True)]
 
 

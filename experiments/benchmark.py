@@ -1,7 +1,7 @@
-"""What does the SVD cost? Time SVD-ViT beside timm's plain ViT, `rsvd` beside PyTorch's own,
-and our loader beside torchvision's.
+"""What does the SVD cost? Time SVD-ViT beside timm's plain ViT, `rsvd` beside PyTorch's own, our
+loader beside torchvision's, and a whole run beside a plain script's.
 
-    python -m experiments.benchmark [--image-size 448] [--only models foreground svd loader]
+    python -m experiments.benchmark [--image-size 448] [--only models foreground svd loader run]
 
 A machine's speed drifts, so the contenders take turns, in a rotating order, and each round gives
 one ratio. The tables show the median ratio and its quartiles. Weights and images are random.
@@ -10,6 +10,10 @@ one ratio. The tables show the median ratio and its quartiles. Weights and image
 import argparse
 import itertools
 import platform
+import re
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -26,14 +30,15 @@ from torch import Tensor
 from torchvision import datasets, transforms
 
 import data
-from experiments.markdown import table
+import train
 from rsvd import rsvd
-from support import hardware
+from support import console, flags, hardware
 from support.console import progress
-from support.errors import UserError, plain_errors
+from support.errors import InputError, plain_errors
+from support.tables import table
 from support.weight_configs import DINOV2_SMALL
-from svdvit import Config, InputError, SVDViT
-from train import Settings
+from svdvit import Config, SVDViT, scale_pixels
+from workflow.settings import Settings
 
 Jobs = Mapping[str, Callable[[], object]]
 PHOTO = Path(__file__).parent.parent / "docs" / "cat.jpg"
@@ -83,16 +88,28 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
     for variant, layer in ("cls", 11), ("spc", 11), ("spc+ssva+idrsvd", 9):
         name = variant if variant == "cls" else f"{variant}, layer {layer}"
         models[name] = SVDViT(Config(variant=variant, layer=layer, image_size=size)).to(device)
-    adam = {name: torch.optim.Adam(m.parameters(), 1e-4, fused=True) for name, m in models.items()}
     images = torch.randn(args.batch_size, 3, size, size, device=device)
     labels = torch.randint(1000, (args.batch_size,), device=device)
+    s, machine = Settings(micro_batch=args.batch_size), hardware.Machine(device, precision)
+    classes, learners = data.Split([], [0], 1000 * [""], []), {}
+    for name, model in list(models.items())[1:]:  # Ours take train.py's own step.
+        loss_of = train.make_loss(hardware.with_autocast(model, *machine), s, classes, machine)
+        learners[name] = train.make_learner(s, model, loss_of, machine)
+        for block in model.blocks if args.compile else []:
+            block.compile()
+    adam = torch.optim.Adam(models["timm"].parameters(), 1e-4, fused=True)
+    models["timm"].compile(disable=not args.compile)
 
     def learn(name: str) -> None:
+        models[name].train()
+        if name in learners:
+            train.step(learners[name], images, labels)
+            return
         with hardware.autocast(device, precision):
-            loss = F.cross_entropy(models[name].train()(images), labels)
+            loss = F.cross_entropy(models[name](images), labels)
         loss.backward()
-        adam[name].step()
-        adam[name].zero_grad()
+        adam.step()
+        adam.zero_grad()
 
     def infer(name: str) -> None:
         with torch.no_grad(), hardware.autocast(device, precision):
@@ -188,16 +205,66 @@ def _loaders(rounds: int, image_size: int) -> str:
     return table(["Photo", "Crop", "ImageFolder, CPU ms", "Ours, CPU ms", "Speed-up"], rows)
 
 
-def _load(dataset: Any, photos: int, seeds: Iterator[int]) -> None:
+def _load(dataset: Any, photos: int, seeds: Iterator[int]) -> Tensor:
     """With the same seeds, both datasets draw the same crops."""
     tensors = []
     for seed in itertools.islice(seeds, photos):
         torch.default_generator.manual_seed(seed)
         tensors.append(dataset[(0, seed) if isinstance(dataset, data.Photos) else 0][0])
-    torch.stack(tensors)
+    batch = torch.stack(tensors)
+    return scale_pixels(batch) if isinstance(dataset, data.Photos) else batch
 
 
-@plain_errors(InputError, smaller="--batch-size or --matrices")
+def _whole_runs(args: argparse.Namespace, device: torch.device, precision: str) -> str:
+    """The commands themselves, from JPEG files of the size of CUB's, with imports and all."""
+    on_cuda = device.type == "cuda"
+    photos, epochs = args.photos or (5994 if on_cuda else 64), args.epochs or (50 if on_cuda else 3)
+    seconds: dict[str, list[tuple[float, float]]] = {}  # in the training epochs, and in all
+    with tempfile.TemporaryDirectory() as root:
+        _write_birds(folder := Path(root, "CUB_200_2011"), photos)
+        sizes = {"epochs": epochs, "batch_size": args.batch_size, "image_size": args.image_size}
+        sizes |= {"device": device, "precision": precision}
+        plain = ["-m", "experiments.plain", str(folder / "images"), *map(str, sizes.values())]
+        ours = ["train.py", *flags.as_flags(sizes | {"weights": "none", "data_dir": root})]
+        ours += ["--dataset", "cub", "--variant", "spc", "--layer", "11", "--out", f"{root}/run"]
+        commands = {"The plain script": plain, "The same, compiled": [*plain, "compile"]}
+        commands |= {"train.py": ours, "train.py --compile": [*ours, "--compile"]}
+        for name, words in progress(args.repeats * list(commands.items()), "whole runs"):
+            shutil.rmtree(f"{root}/run", ignore_errors=True)
+            began, command = time.perf_counter(), [sys.executable, *words]
+            result = subprocess.run(command, cwd=flags.HOME, capture_output=True, text=True)
+            if result.returncode:
+                console.note(f"{name} failed: {result.stderr.strip().splitlines()[-1:]}")
+                continue
+            paces = re.findall(r"([\d,.]+) images/s", result.stdout + result.stderr)
+            training = sum(photos / float(pace.replace(",", "")) for pace in paces)
+            seconds.setdefault(name, []).append((training, time.perf_counter() - began))
+    rows, medians = [], {name: np.median(times, axis=0) for name, times in seconds.items()}
+    for name, (training, whole) in medians.items():
+        share = whole / medians.get("The plain script", [np.nan])[-1]
+        rows.append(
+            [name, *(f"{x:.1f}" for x in (training, whole - training, whole)), f"{share:.2f}"]
+        )
+    title = f"{epochs} epochs of {photos:,} photos, median of {args.repeats}"
+    return table([title, "Training epochs, s", "The rest, s", "In all, s", "÷ plain"], rows)
+
+
+def _write_birds(folder: Path, photos: int) -> None:
+    """So many training and test photos, in class folders and also listed as CUB lists them."""
+    photo, count = enlarged(data.read_image(PHOTO), (500, 375)), min(200, photos)
+    lines = {"classes": [f"{label} {label}" for label in range(count)]}
+    for i in range(2 * photos):
+        name = f"{'train' if i < photos else 'test'}/{i % count}/{i}.jpg"
+        (folder / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+        photo.save(folder / "images" / name, quality=90, comment=str(i))  # No two are copies.
+        row = {"images": name, "image_class_labels": i % count, "train_test_split": int(i < photos)}
+        for index, value in row.items():
+            lines.setdefault(index, []).append(f"{i} {value}")
+    for index, texts in lines.items():
+        (folder / f"{index}.txt").write_text("\n".join(texts))
+
+
+@plain_errors(smaller="--batch-size or --matrices")
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Time SVD-ViT beside timm's plain ViT.")
     add = parser.add_argument
@@ -206,20 +273,24 @@ def main(argv: list[str] | None = None) -> None:
     add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    add(
-        "--precision", choices=hardware.PRECISIONS, help="of matrix products (default: as train.py)"
-    )
-    parts = ("models", "foreground", "svd", "loader")
-    add("--only", nargs="+", choices=parts, default=parts, help="what to time (default: all)")
+    add("--precision", choices=hardware.PRECISIONS, help="(default: as train.py)")
+    add("--compile", action="store_true", help="compile the models (default: off)")
+    add("--photos", type=int, help="in each split of a whole run (default: 5,994 on CUDA, else 64)")
+    add("--epochs", type=int, help="of a whole run (default: 50 on CUDA, else 3)")
+    add("--repeats", type=int, default=1, help="of each whole run (default: 1)")
+    parts = ("models", "foreground", "svd", "loader", "run")
+    add("--only", nargs="+", choices=parts, default=parts[:-1], help="(default: all but run)")
     args = parser.parse_args(argv)
-    if "models" in args.only and find_spec("timm") is None:
-        raise UserError("the benchmark compares with timm: pip install timm")
+    if {"models", "run"} & {*args.only} and find_spec("timm") is None:
+        raise InputError("the benchmark compares with timm: pip install timm")
     device = hardware.pick_device(args.device)
     device = torch.device("cpu") if device.type == "mps" else device
     if args.batch_size is None:
         args.batch_size = 128 if device.type == "cuda" else 8
-    if min(args.batch_size, args.matrices, args.rounds) < 1:
-        raise UserError("--batch-size, --matrices and --rounds must be above 0.")
+    if min(args.batch_size, args.matrices, args.rounds, args.repeats, args.photos or 1) < 1:
+        raise InputError(
+            "--batch-size, --matrices, --rounds, --repeats and --photos must be above 0."
+        )
     Settings(image_size=args.image_size)  # for its checks
     precision = args.precision or hardware.native_precision(device)
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
@@ -236,6 +307,8 @@ def main(argv: list[str] | None = None) -> None:
         print(_dropping(args, device, precision), flush=True)
     if "svd" in args.only:
         print(_solvers(args, device), flush=True)
+    if "run" in args.only:
+        print(_whole_runs(args, device, precision), flush=True)
     if "loader" in args.only:
         torch.set_num_threads(1)  # as in a loader's worker
         print(_loaders(args.rounds, args.image_size))

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import data
-from experiments import models
-from experiments.markdown import table
+from experiments import subjects
 from rsvd import SIGN_RULES, rsvd
-from support.errors import UserError, plain_errors
-from svdvit import SPC, InputError, SVDViT
+from support.errors import InputError, plain_errors
+from support.tables import table
+from svdvit import SPC, SVDViT
 
 
 def _accuracy(u: Tensor, x: Tensor) -> list[str]:
@@ -40,7 +40,7 @@ def _flips(x: Tensor, nudged: Tensor, sketch: Tensor, rule: str) -> float:
     return float((cosines[cosines.abs() > 0.9] < 0).float().mean())
 
 
-@plain_errors(InputError)
+@plain_errors()
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Compare the randomized SVD with the exact one.")
@@ -49,10 +49,10 @@ def main(argv: list[str] | None = None) -> None:
     add("--data-dir", default="data", help="as in train.py (default: data)")
     add("--count", type=int, default=128, help="how many images (default: 128)")
     add("--checkpoint", action="extend", nargs="+", help="models (default: pretrained, layer 11)")
-    models.add_weights_flag(parser)
+    subjects.add_weights_flag(parser)
     args = parser.parse_args(argv)
     if args.count < 1:
-        raise UserError("--count must be above 0.")
+        raise InputError("--count must be above 0.")
     split = data.load(args.dataset, args.data_dir)[0]
     chosen = range(0, len(split), max(1, len(split) // args.count))[: args.count]
 
@@ -62,10 +62,10 @@ def main(argv: list[str] | None = None) -> None:
         return torch.cat([blocks(model.embed(images)) for images, _ in batches])
 
     rows = []
-    for subject in models.load(args.checkpoint, args.weights, variant="spc"):
+    for subject in subjects.load(args.checkpoint, args.weights, variant="spc"):
         spc, c = subject.model.spc, subject.model.config
         if not isinstance(spc, SPC) or c.normalize:
-            raise UserError(f"{subject.name} takes no SVD of its raw tokens between two blocks.")
+            raise InputError(f"{subject.name} takes no SVD of its raw tokens between two blocks.")
         x = tokens(subject.model, subject.model.crop)
         modules = {
             str(subject.checkpoint["settings"]["seed"]) if subject.checkpoint else "untrained": spc

@@ -27,18 +27,18 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 import data
-from experiments import mask, models
+from experiments import subjects
 from experiments.intervals import between, mean_interval
-from experiments.markdown import escape, table
 from support import hardware
 from support.console import progress
 from support.datasets import cub_table
-from support.errors import UserError, plain_errors
+from support.errors import InputError, plain_errors
 from support.files import user_path
 from support.image_folders import list_images, text
 from support.shapes import draw_shape
-from svdvit import InputError, SVDViT, center_crop, center_prior, foreground_score, preprocess
-from workflow.defaults import PORTABLE
+from support.tables import escape, table
+from svdvit import Config, SVDViT, center_crop, center_prior, foreground_score, preprocess
+from workflow.settings import PORTABLE
 
 _ARTIFACT = 4  # A token this many times the median length is an artifact.
 _LONGEST = "longest token ÷ median"  # the one measure that is not a percentage
@@ -63,7 +63,7 @@ def from_folders(images: Path, masks: Path) -> list[_Scene]:
     for path in list_images(images):
         found = by_name[text(str(path.relative_to(images).with_suffix("")))]
         if len(found) != 1:
-            raise UserError(f"{path} needs one mask of its name in {masks}, not {len(found)}.")
+            raise InputError(f"{path} needs one mask of its name in {masks}, not {len(found)}.")
         scenes.append((partial(read, path, found[0]), None))
     return scenes
 
@@ -85,6 +85,22 @@ def from_dataset(name: str, data_dir: str) -> list[_Scene]:
     read: Any = bird if name == "cub" else draw_shape
     classes = [test.classes[label] for label in test.labels]
     return [(partial(read, x), label) for x, label in zip(test.sources, classes, strict=True)]
+
+
+# ---- The SVD's mask, as an outline in pixels ----
+
+
+def mask_layer(config: Config) -> int:
+    """A third of the way up, tokens know what they show and still know where they are."""
+    return config.depth // 3
+
+
+def to_mask(score: Tensor, height: int, width: int, threshold: float = 2 / 3) -> Tensor:
+    """One image's scores (N,) -> booleans (height, width). Cutting after the resize, not before,
+    gives an outline finer than the patch grid."""
+    side = math.isqrt(len(score))
+    smooth = F.interpolate(score.view(1, 1, side, side), (height, width), mode="bilinear")
+    return smooth[0, 0] > threshold
 
 
 # ---- How well maps (images, N) agree with a region: one number per image ----
@@ -137,9 +153,9 @@ def _observe(
 ) -> dict[Any, Tensor]:
     """One pass over the images, keeping the few numbers per patch that the measures need."""
     c, device = model.config, model.pos_embed.device
-    mask_layer = mask.mask_layer(c) if args.mask_layer is None else args.mask_layer
-    if not 0 <= mask_layer <= c.depth or args.mask_rank < 1 or args.mask_rounds < 0:
-        raise UserError(f"the mask needs a layer from 0 to {c.depth}, a rank, and rounds from 0.")
+    masked = mask_layer(c) if args.mask_layer is None else args.mask_layer
+    if not 0 <= masked <= c.depth or args.mask_rank < 1 or args.mask_rounds < 0:
+        raise InputError(f"the mask needs a layer from 0 to {c.depth}, a rank, and rounds from 0.")
     kept: dict[Any, list[Tensor]] = defaultdict(list)
     for batch in progress(torch.arange(count).split(4), "maps"):
         pairs = [view(i) for i in batch.tolist()]
@@ -150,7 +166,7 @@ def _observe(
             images = torch.stack([preprocess(photo, c.image_size, 0) for photo, _ in pairs])
             layers = list(model.inspect_all(images.to(device)))
             kept["logits"].append(model.finish(layers[-1].tokens, c.depth).float().cpu())
-        patches = layers[mask_layer].tokens[:, -c.patches :].cpu()
+        patches = layers[masked].tokens[:, -c.patches :].cpu()
         kept["score"].append(foreground_score(patches, args.mask_rank, args.mask_rounds))
         for layer, seen in enumerate(layers):
             lengths = seen.tokens[:, -c.patches :].norm(dim=-1).cpu()
@@ -182,17 +198,17 @@ def _mask_figures(scores: Tensor, view: _View) -> _Figures:
         truth = view(i)[1]
         height, width = truth.shape
         found = (
-            mask.to_mask(score, height, width),
+            to_mask(score, height, width),
             torch.ones_like(truth),
-            mask.to_mask(bump, height, width, 0.4),  # its best on ECSSD
-            mask.to_mask(scores[i - len(scores) // 2], height, width),
+            to_mask(bump, height, width, 0.4),  # its best on ECSSD
+            to_mask(scores[i - len(scores) // 2], height, width),
         )
         ious.append([iou(each, truth) for each in found])
     columns = ("value", "chance", "centre", "other")
     return {(None, "mask IoU"): dict(zip(columns, torch.tensor(ious).T, strict=True))}
 
 
-def _measure(subject: models.Subject, photos: list[_Scene], args: argparse.Namespace) -> _Figures:
+def _measure(subject: subjects.Subject, photos: list[_Scene], args: argparse.Namespace) -> _Figures:
     device = hardware.pick_device(args.device)
     model, checkpoint = subject.model.to(device), subject.checkpoint
     precision = hardware.native_precision(device)
@@ -269,19 +285,19 @@ def _markdown(rows: list[dict[str, Any]]) -> str:
 
 def _chosen_scenes(args: argparse.Namespace) -> list[_Scene]:
     if bool(args.images) != bool(args.masks) or bool(args.images) == bool(args.dataset):
-        raise UserError("give either --images with --masks, or --dataset.")
+        raise InputError("give either --images with --masks, or --dataset.")
     if args.first < 1 or args.every < 1:
-        raise UserError("--first and --every must be at least 1.")
+        raise InputError("--first and --every must be at least 1.")
     if args.dataset:
         found = from_dataset(args.dataset, args.data_dir)
     else:
         found = from_folders(args.images, args.masks)
     if len(found := found[args.first - 1 : args.last : args.every]) < 2:
-        raise UserError("at least two images are needed: each is another's control.")
+        raise InputError("at least two images are needed: each is another's control.")
     return found
 
 
-@plain_errors(InputError)
+@plain_errors()
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Measure how much a model favours the foreground.")
@@ -300,15 +316,15 @@ def main(argv: list[str] | None = None) -> None:
     add("--mask-rounds", type=int, default=3, help="times the mask is fed back (default: 3)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--json", action="store_true", help="print JSON (default: a Markdown table)")
-    models.add_weights_flag(parser)
+    subjects.add_weights_flag(parser)
     add("--image-size", type=int, help="what those weights see (default: 224)")
     args = parser.parse_args(argv)
     photos = _chosen_scenes(args)
     groups: dict[str, tuple[str, dict[Any, _Figures]]] = {}
     size = {} if args.image_size is None else {"image_size": args.image_size}
     if size and args.checkpoint:
-        raise UserError("a checkpoint keeps its own size, so leave out --image-size.")
-    for subject in models.load(args.checkpoint, args.weights, **size):
+        raise InputError("a checkpoint keeps its own size, so leave out --image-size.")
+    for subject in subjects.load(args.checkpoint, args.weights, **size):
         name, recipe = subject.name, subject.checkpoint.get("settings", {})
         key = repr([item for item in recipe.items() if item[0] not in ("seed", *PORTABLE)])
         while key in groups and recipe.get("seed") in groups[key][1]:

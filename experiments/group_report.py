@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from experiments.intervals import between, mean_interval
-from experiments.markdown import escape, table
+from experiments.records import Record, right
 from support.scores import MOST_GROUPS, large_groups
+from support.tables import by_column, escape, table
 
 LEGEND = (
     "A group is a folder inside a class folder. Each figure is the percentage of its images that "
@@ -21,16 +21,11 @@ LEGEND = (
 class Model(NamedTuple):
     dataset: str
     label: str
-    runs: dict[int, dict[str, Any]]  # the finished ones, by seed
-    baselines: Mapping[str, dict[int, dict[str, Any]]]  # the same for each model to compare with
+    runs: dict[int, Record]  # the finished ones, by seed
+    baselines: Mapping[str, dict[int, Record]]  # the same for each model to compare with
 
 
-def pack(groups: list[str]) -> list[tuple[str, int]]:
-    """Each image's group, as a record keeps it: a name, and how many images in a row have it."""
-    return [(name, len(list(images))) for name, images in groupby(groups)]
-
-
-def members(run: dict[str, Any]) -> dict[str, list[int]]:
+def members(run: Record) -> dict[str, list[int]]:
     """Each group's images. If the groups are many, but the classes share a few folder names such
     as day and night, then we pool each of those over the classes."""
     groups = [name for name, count in run.get("groups", []) for _ in range(count)]
@@ -39,12 +34,7 @@ def members(run: dict[str, Any]) -> dict[str, list[int]]:
     return large_groups(pooled if many else groups)
 
 
-def right(run: dict[str, Any]) -> np.ndarray:
-    """100 for each image that a run got right, and 0 for the others."""
-    return np.array([100.0 * int(digit) for digit in run["correct"]])
-
-
-def answers(runs: dict[int, dict[str, Any]], seeds: list[int]) -> np.ndarray:
+def answers(runs: dict[int, Record], seeds: list[int]) -> np.ndarray:
     """`right` for each of these seeds: (seeds, images)."""
     return np.array([right(runs[seed]) for seed in seeds])
 
@@ -88,6 +78,4 @@ def cells(model: Model) -> dict[str, str]:
 def markdown(models: list[Model]) -> str:
     if not (rows := list(filter(None, map(cells, models)))):
         return ""
-    header = list(dict.fromkeys(column for row in rows for column in row))
-    header.sort(key=lambda column: column.startswith("Worst"))
-    return f"\n{table(header, [[row.get(c, '') for c in header] for row in rows])}\n{LEGEND}\n"
+    return f"\n{table(*by_column(rows, last='Worst'))}\n{LEGEND}\n"

@@ -19,12 +19,13 @@ from PIL import Image
 from torch import Tensor
 
 import data
-from experiments import mask, models
+from experiments import subjects
+from experiments.foreground import mask_layer, to_mask
 from experiments.pictures import Figure
-from support.errors import UserError, plain_errors
+from support.errors import InputError, plain_errors
 from support.files import user_path
 from support.shapes import draw_shape
-from svdvit import InputError, foreground_score, preprocess
+from svdvit import foreground_score, preprocess
 
 _MAX_ROWS = 64
 
@@ -37,7 +38,7 @@ def _read(name: str) -> Image.Image:
 
 
 @torch.no_grad()
-def _prediction(subject: models.Subject, photo: Image.Image) -> str:
+def _prediction(subject: subjects.Subject, photo: Image.Image) -> str:
     if not subject.checkpoint:
         return ""
     image = subject.model.preprocess(photo)
@@ -46,7 +47,7 @@ def _prediction(subject: models.Subject, photo: Image.Image) -> str:
 
 
 def _draw_row(
-    axes: Any, subject: models.Subject, photo: Image.Image, layers: list[int], vectors: int
+    axes: Any, subject: subjects.Subject, photo: Image.Image, layers: list[int], vectors: int
 ) -> tuple[Any, Any]:
     c = subject.model.config
     seen = list(subject.model.inspect_all(preprocess(photo, c.image_size, crop=0)[None]))
@@ -62,10 +63,10 @@ def _draw_row(
 
     for axis in axes[:2]:
         axis.imshow(photo, extent=extent)
-    score = foreground_score(seen[mask.mask_layer(c)].tokens[:, -c.patches :])[0]
-    outside = ~mask.to_mask(score, photo.height, photo.width).numpy()
+    score = foreground_score(seen[mask_layer(c)].tokens[:, -c.patches :])[0]
+    outside = ~to_mask(score, photo.height, photo.width).numpy()
     axes[1].imshow(outside * 0, cmap="gray", alpha=0.75 * outside, extent=extent)
-    axes[1].set_title(f"SVD mask, layer {mask.mask_layer(c)}", fontsize=10)
+    axes[1].set_title(f"SVD mask, layer {mask_layer(c)}", fontsize=10)
 
     panels = [(layer, i) for layer in layers for i in range(vectors)]
     for axis, (layer, i) in zip(axes[2:-1], panels, strict=True):
@@ -81,18 +82,18 @@ def _draw_row(
 
 def _figure(args: argparse.Namespace) -> Figure:
     if len(args.images) * max(1, len(args.checkpoint)) > _MAX_ROWS:
-        raise UserError(f"one picture holds at most {_MAX_ROWS} rows of photo and model.")
+        raise InputError(f"one picture holds at most {_MAX_ROWS} rows of photo and model.")
     photos = [(Path(name).name, _read(name)) for name in args.images]
-    subjects = list(models.load(args.checkpoint, args.weights))
+    models = list(subjects.load(args.checkpoint, args.weights))
     paths = [user_path(path).resolve() for path in args.checkpoint]
     origins = [(p if p.is_dir() else p.parent).name for p in paths] or [args.weights]
-    depth = min(subject.model.config.depth for subject in subjects)
-    rank = min(subject.model.config.rank for subject in subjects)
+    depth = min(subject.model.config.depth for subject in models)
+    rank = min(subject.model.config.rank for subject in models)
     layers = args.layers or [1, max(1, depth - 2)]
     if not all(0 <= layer <= depth for layer in layers) or not 1 <= args.vectors <= rank:
-        raise UserError(f"--layers must be from 0 to {depth}, and --vectors from 1 to {rank}.")
+        raise InputError(f"--layers must be from 0 to {depth}, and --vectors from 1 to {rank}.")
 
-    rows = [(*photo, *model) for photo in photos for model in zip(subjects, origins, strict=True)]
+    rows = [(*photo, *model) for photo in photos for model in zip(models, origins, strict=True)]
     columns = 3 + len(layers) * args.vectors
     figure = Figure(figsize=(1.6 * columns, 1.9 * len(rows) + 0.6), layout="constrained")
     bare: dict[str, Any] = {"xticks": [], "yticks": []}
@@ -109,19 +110,19 @@ def _figure(args: argparse.Namespace) -> Figure:
     return figure
 
 
-@plain_errors(InputError)
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Draw singular vectors, attention and a mask.")
     add = parser.add_argument
     add("images", nargs="+", help="photos, or drawn shapes such as shapes/4000")
     add("--checkpoint", action="append", default=[], help="repeat it to compare (default: none)")
-    models.add_weights_flag(parser)
+    subjects.add_weights_flag(parser)
     add("--layers", nargs="+", type=int, help="whose vectors to draw (default: 1 and depth - 2)")
     add("--vectors", type=int, default=3, help="how many for each layer (default: 3)")
     add("--out", type=user_path, required=True, help="the picture to write (required)")
     args = parser.parse_args(argv)
     if args.out.resolve() in [user_path(path).resolve() for path in args.images]:
-        raise UserError(f"--out would overwrite the photo {args.out}.")
+        raise InputError(f"--out would overwrite the photo {args.out}.")
     figure = _figure(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out, dpi=100, bbox_inches="tight")

@@ -8,73 +8,55 @@ file alone, the second form makes the Markdown, the CSV file and the plots again
 """
 
 import argparse
-import csv
-import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from experiments import group_report, labels
-from experiments.group_report import right
+from experiments import group_report
 from experiments.intervals import between, mean_interval, seeds_needed
-from experiments.labels import ignored
-from experiments.markdown import escape, table
+from experiments.records import (
+    ALWAYS,
+    OPTIONS,
+    Record,
+    identity,
+    ignored,
+    label,
+    results,
+    right,
+    stored_settings,
+)
 from support.console import show
-from support.errors import UserError, plain_errors
-from support.files import atomic, user_path, write_csv
-from support.scores import groups_of
-from train import Settings
+from support.errors import InputError, plain_errors
+from support.files import atomic, user_path
+from support.flags import Values
+from support.tables import by_column, escape, table, write_csv
 from weights_convert import SHAPE
-from workflow import run_folder
-from workflow.defaults import PORTABLE
-
-PLAIN = ("cls", "cls8")
-ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
+from workflow.defaults import PAPER
 
 
-def identity(s: dict[str, Any]) -> dict[str, Any]:
-    """What decides a run's result, apart from the seed: where it leaves the paper's recipe."""
-    skip = {"seed", *PORTABLE, *ignored(s["variant"])}
-    differing = [name for name in sorted(s) if s[name] != getattr(Settings, name, None)]
-    return {name: s[name] for name in (*ALWAYS, *differing) if name not in skip}
+class _Lead(NamedTuple):
+    """How far a model is above a baseline, on the same images with the same seeds."""
 
-
-def results(folder: Path) -> dict[str, Any]:
-    """All that a report needs from a finished run, small enough to keep in git."""
-    with open(folder / "predictions.csv", encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    images = json.dumps([(row["image"], row["label"]) for row in rows])
-    groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
-    grouped = any("/" in group for group in groups)
-    return (
-        ({"groups": group_report.pack(groups)} if grouped else {})
-        | {
-            "variant": run_folder.require_settings(folder)[
-                "variant"
-            ],  # what `auto` turned out to be
-            "split": history[-1]["split"],
-            "loss": history[-1]["loss"],
-            "curve": [round(e["top1"], 2) if "top1" in e else None for e in history],
-            "images": hashlib.sha256(images.encode()).hexdigest()[:8],
-            "correct": "".join(row["correct"] for row in rows),
-        }
-    )
+    baseline: "_Cell"
+    pairs: list[np.ndarray]  # for each seed, the difference on each image
+    mean: float
+    half: float  # of the width of its 95% interval
 
 
 @dataclass(eq=False)
 class _Cell:
     """One setting, with its runs under all seeds."""
 
-    settings: dict[str, Any]
-    runs: list[dict[str, Any]]
+    settings: Values
+    runs: list[Record]
     label: str = ""  # the variant, with whatever else sets it apart in this grid
+    leads: dict[str, _Lead] = field(default_factory=dict)  # by the baseline's name
 
     @property
-    def done(self) -> dict[int, dict[str, Any]]:
+    def done(self) -> dict[int, Record]:
         return {run["seed"]: run for run in self.runs if "correct" in run}
 
     @property
@@ -83,7 +65,7 @@ class _Cell:
         return self.runs[0].get("compare", [])
 
     def value(self, name: str) -> Any:
-        return self.settings.get(name, getattr(Settings, name, None))
+        return self.settings.get(name, PAPER.get(name))
 
     def uses(self, name: str) -> bool:
         """Whether a setting counts: the variant reads it, and it doesn't follow from the others."""
@@ -98,7 +80,7 @@ class _Cell:
         return [float(right(run).mean()) for run in self.done.values()]
 
 
-def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
+def _cells(records: list[Record]) -> list[_Cell]:
     found: dict[str, _Cell] = {}
     for record in records:
         key = json.dumps(record["settings"], sort_keys=True)
@@ -106,23 +88,31 @@ def _cells(records: list[dict[str, Any]]) -> list[_Cell]:
     datasets = [cell.settings["dataset"] for cell in found.values()]
     cells = sorted(found.values(), key=lambda cell: datasets.index(cell.settings["dataset"]))
 
-    names = sorted(
-        {name for cell in cells for name in cell.settings} - {*ALWAYS, *labels.options()}
-    )
+    names = sorted({name for cell in cells for name in cell.settings} - {*ALWAYS, *OPTIONS})
     varying = [n for n in names if len({cell.value(n) for cell in cells if cell.uses(n)}) > 1]
     for cell in cells:
         cell.label = _label(cell, varying)
+    for cell in cells:
+        for name, other in _baselines(cell, cells).items():
+            same = [
+                s
+                for s, run in cell.done.items()
+                if other.done.get(s, {}).get("images") == run["images"]
+            ]
+            pairs = [right(cell.done[seed]) - right(other.done[seed]) for seed in same]
+            if len({len(pair) for pair in pairs}) == 1:
+                cell.leads[name] = _Lead(other, pairs, *mean_interval(pairs))
     return cells
 
 
 def _label(cell: _Cell, varying: list[str]) -> str:
     """The model's label, and the settings of its recipe that differ within this report."""
-    words, typed = [labels.label(cell.settings)], cell.runs[0].get("typed")
+    words, typed = [label(cell.settings)], cell.runs[0].get("typed")
     for name in varying:
         value = cell.value(name)
         if not cell.uses(name) or (cell.compare and name not in cell.compare and not typed):
             continue
-        if getattr(Settings, name, None) is False:  # A switch is named only when it is on.
+        if PAPER.get(name) is False:  # A switch is named only when it is on.
             if value:
                 words.append(name)
         elif name != "freeze" or value != cell.settings.get("layer"):
@@ -134,11 +124,7 @@ def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
     """What to compare `cell` with, by name: the nearest `cls`, and each baseline of its recipe."""
     found, variant, layer = dict[str, _Cell](), cell.settings["variant"], cell.settings.get("layer")
     for other in sorted(cells, key=lambda other: len(cell.differences(other))):
-        theirs, marks, allowed = (
-            other.settings["variant"],
-            other.runs[0],
-            {"variant", *labels.options()},
-        )
+        theirs, marks, allowed = other.settings["variant"], other.runs[0], {"variant", *OPTIONS}
         if theirs == "cls" and layer == cell.value("freeze") < other.value("freeze"):
             allowed.add("freeze")  # It stopped at the pooling.
         if other is cell or cell.differences(other) - (set() if cell.compare else allowed):
@@ -148,150 +134,115 @@ def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
             found |= {other.label: other} if marks["baseline"] else {}
         elif theirs == "cls" != variant or (marks["baseline"] and cell.compare):
             found.setdefault(theirs, other)
-        elif marks["baseline"] and same_layer and variant not in PLAIN:
+        elif marks["baseline"] and same_layer and variant not in ("cls", "cls8"):
             found.setdefault(other.label, other)
     return dict(sorted(found.items(), key=lambda item: cells.index(item[1])))
 
 
-def _rows(cells: list[_Cell]) -> list[dict[str, Any]]:
-    """A row of figures per setting. "versus" maps a baseline to (difference, half-width, seeds),
-    and "pairs" tells for each pair of settings whether its interval excludes zero."""
-    rows = []
+def _row(cell: _Cell) -> dict[str, Any]:
+    """A setting's figures, by their columns in the CSV file."""
+    first, scores = next(iter(cell.done.values()), {}), cell.accuracies
+    row = {
+        "dataset": cell.settings["dataset"],
+        "split": first.get("split"),
+        "images": len(first.get("correct", "")) or None,
+        "model": cell.label,
+        "layer": cell.settings.get("layer"),
+        "finished": len(scores),
+        "planned": len(cell.runs),
+        "failed": sum("failure" in run for run in cell.runs),
+        "top1": float(np.mean(scores)) if scores else None,
+        "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
+        "paper": cell.runs[0]["paper"],
+    }
+    for name, lead in cell.leads.items():
+        low, high = between(lead.mean, lead.half, -100, 100)
+        row |= {f"minus {name}": lead.mean, f"minus {name} low": low, f"minus {name} high": high}
+        if name == "cls" and row["paper"] and (theirs := lead.baseline.runs[0]["paper"]):
+            row["paper minus cls"] = claim = round(row["paper"] - theirs, 2)
+            row["paper inside"] = low <= claim <= high
+    return row
+
+
+def _line(cell: _Cell) -> dict[str, str]:
+    """The same figures, by their columns in the Markdown table."""
+    row = _row(cell)
+    seeds = str(row["finished"])
+    seeds += f" of {row['planned']}" if row["finished"] < row["planned"] else ""
+    top1 = "failed" if row["failed"] else "not run"
+    if row["finished"]:
+        top1 = f"{row['top1']:.2f}" + ("" if row["sd"] is None else f" ± {row['sd']:.2f}")
+    images = f" ({row['images']} {row['split']})" if row["images"] else ""
+    line = {
+        "Data (images)": escape(row["dataset"]) + images,
+        "Model": escape(row["model"]),
+        "Layer": "" if row["layer"] is None else str(row["layer"]),
+        "Seeds": seeds + (f", {row['failed']} failed" if row["failed"] else ""),
+        "Top-1 ± s.d.": top1,
+    }
+    for name, lead in cell.leads.items():
+        low, high = row[f"minus {name} low"], row[f"minus {name} high"]
+        text = f"{lead.mean:+.2f} [{low:+.2f}, {high:+.2f}]" + "†" * (len(lead.pairs) == 1)
+        line[f"Minus {escape(name)}"] = f"**{text}**" if abs(lead.mean) > lead.half else text
+    if row["paper"]:
+        line["Paper"] = f"{row['paper']:.2f}"
+    if "paper inside" in row:
+        place = "inside" if row["paper inside"] else "outside"
+        line["Paper, minus cls"] = f"{row['paper minus cls']:+.2f}, {place} our interval"
+    return line
+
+
+def _notes(cells: list[_Cell]) -> list[str]:
+    leads = [(cell, name, lead) for cell in cells for name, lead in cell.leads.items()]
+    clear = {frozenset([cell, x.baseline]): abs(x.mean) > x.half for cell, _, x in leads}
+    legend = (
+        "Top-1 is the percentage of images that are right, as a mean ± its standard deviation over "
+        "seeds. `cls` is the plain ViT. Layer is the number of blocks before a variant's own step. "
+        "Differences are in points, with paired 95% intervals over seeds and images. "
+        f"{sum(clear.values())} of {len(clear)} exclude zero (bold), counting each pair once; "
+        f"with no real differences, about {0.05 * len(clear):.1f} would."
+    )
+    notes = [legend] if leads else []
+    if any(len(lead.pairs) == 1 for *_, lead in leads):
+        notes.append("† One seed: the interval counts the images alone, and is too narrow.")
+    unsettled = [(c, name, x) for c, name, x in leads if len(x.pairs) > 1 and x.half > abs(x.mean)]
+    if widest := sorted(unsettled, key=lambda each: -each[2].half)[:3]:
+        listed = "; ".join(_advice(*each) for each in widest)
+        notes.append(f"To settle the least certain differences, if they stay as large: {listed}.")
     for cell in cells:
-        versus, decided, open_questions = {}, {}, []
-        for name, other in _baselines(cell, cells).items():
-            pairs = [
-                right(run) - right(other.done[seed])
-                for seed, run in cell.done.items()
-                if other.done.get(seed, {}).get("images") == run["images"]
-            ]
-            if pairs and len({len(pair) for pair in pairs}) == 1:
-                mean, half = mean_interval(pairs)
-                versus[name] = (mean, half, len(pairs))
-                decided[frozenset([cell, other])] = abs(mean) > half
-                if len(pairs) > 1 and half > abs(mean):
-                    open_questions.append((half, _advice(cell, name, pairs)))
-        first, scores = next(iter(cell.done.values()), {}), cell.accuracies
-        row = {
-            "dataset": cell.settings["dataset"],
-            "split": first.get("split"),
-            "images": len(first.get("correct", "")) or None,
-            "model": cell.label,
-            "layer": cell.settings.get("layer"),
-            "finished": len(scores),
-            "planned": len(cell.runs),
-            "failed": sum("failure" in run for run in cell.runs),
-            "top1": float(np.mean(scores)) if scores else None,
-            "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
-            "paper": cell.runs[0]["paper"],
-            "versus": versus,
-            "pairs": decided,
-            "advice": open_questions,
-        }
-        rows.append(row)
-    return rows
+        dataset = escape(cell.settings["dataset"])
+        if cell.settings["variant"] == "auto" and cell.done:
+            chosen = " and ".join(sorted({run["variant"] for run in cell.done.values()}))
+            notes.append(f"On {dataset}, auto chose {chosen}.")
+        for run in cell.runs:
+            which = f"{dataset}, {escape(cell.label)}, seed {run['seed']}"
+            if "failure" in run:
+                notes.append(f"Failed: {which}: {escape(run['failure'])}")
+    scored = {(c.settings["dataset"], run["images"]) for c in cells for run in c.done.values()}
+    if len(scored) > len(dict(scored)):
+        notes.append("Some runs on one data set were scored on other images, and are not paired.")
+    if any(cell.runs[0]["paper"] for cell in cells):
+        notes.append("The paper's figures are for its own recipe, on the full data sets.")
+    return notes
 
 
-def _advice(cell: _Cell, baseline: str, pairs: list[np.ndarray]) -> str:
+def _advice(cell: _Cell, baseline: str, lead: _Lead) -> str:
     """What it would take to settle a difference whose interval holds zero."""
-    seeds = seeds_needed(pairs)
+    seeds = seeds_needed(lead.pairs)
     needed = f"about {seeds} seeds" if seeds else "more test images, since 100 seeds would not do"
     layer = f" at layer {cell.settings['layer']}" if "layer" in cell.settings else ""
     return escape(f"{cell.label}{layer} against {baseline} on {cell.settings['dataset']}, {needed}")
 
 
-def _difference(mean: float, half: float, seeds: int) -> str:
-    low, high = between(mean, half, -100, 100)
-    text = f"{mean:+.2f} [{low:+.2f}, {high:+.2f}]"
-    if seeds == 1:
-        text += "†"
-    return f"**{text}**" if abs(mean) > half else text
-
-
-def _line(row: dict[str, Any], baselines: list[str]) -> list[str]:
-    dataset, seeds = escape(row["dataset"]), str(row["finished"])
-    if row["images"]:
-        dataset += f" ({row['images']} {row['split']})"
-    if row["finished"] < row["planned"]:
-        seeds += f" of {row['planned']}"
-    if row["failed"]:
-        seeds += f", {row['failed']} failed"
-    top1 = "failed" if row["failed"] else "not run"
-    if row["finished"]:
-        top1 = f"{row['top1']:.2f}"
-    if row["sd"] is not None:
-        top1 += f" ± {row['sd']:.2f}"
-    layer = "" if row["layer"] is None else str(row["layer"])
-    versus = [_difference(*row["versus"][b]) if b in row["versus"] else "" for b in baselines]
-    return [dataset, escape(row["model"]), layer, seeds, top1, *versus]
-
-
-def markdown(records: list[dict[str, Any]]) -> str:
-    rows = _rows(cells := _cells(records))
-    baselines = list(dict.fromkeys(name for row in rows for name in row["versus"]))
-    with_paper = any(row["paper"] for row in rows)
-
-    header = ["Data (images)", "Model", "Layer", "Seeds", "Top-1 ± s.d."]
-    header += [f"Minus {escape(name)}" for name in baselines]
-    lines = [_line(row, baselines) for row in rows]
-    if with_paper:
-        header.append("Paper")
-        for line, row in zip(lines, rows, strict=True):
-            line.append(f"{row['paper']:.2f}" if row["paper"] else "")
-    pairs = {pair: clear for row in rows for pair, clear in row["pairs"].items()}
-    legend = (
-        "Top-1 is the percentage of images that are right, as a mean ± its standard deviation over "
-        "seeds. `cls` is the plain ViT. Layer is the number of blocks before a variant's own step. "
-        "Differences are in points, with paired 95% intervals over seeds and images. "
-        f"{sum(pairs.values())} of {len(pairs)} exclude zero (bold), counting each pair once; "
-        f"with no real differences, about {0.05 * len(pairs):.1f} would."
-    )
-    notes = [legend] if pairs else []
-    if any(seeds == 1 for row in rows for *_, seeds in row["versus"].values()):
-        notes.append("† One seed: the interval counts the images alone, and is too narrow.")
-    if widest := sorted((each for row in rows for each in row["advice"]), reverse=True)[:3]:
-        listed = "; ".join(text for _, text in widest)
-        notes.append(f"To settle the least certain differences, if they stay as large: {listed}.")
+def markdown(records: list[Record]) -> str:
+    cells, groups = _cells(records), []
     for cell in cells:
-        if cell.settings["variant"] == "auto" and cell.done:
-            chosen = " and ".join(sorted({run["variant"] for run in cell.done.values()}))
-            notes.append(f"On {escape(cell.settings['dataset'])}, auto chose {chosen}.")
-    scored = {(c.settings["dataset"], run["images"]) for c in cells for run in c.done.values()}
-    if len(scored) > len(dict(scored)):
-        notes.append("Some runs on one data set were scored on other images, and are not paired.")
-    if with_paper:
-        notes.append("The paper's figures are for its own recipe, on the full data sets.")
-    notes += [
-        f"Failed: {escape(cell.settings['dataset'])}, {escape(cell.label)}, seed "
-        f"{run['seed']}: {escape(run['failure'])}"
-        for cell in cells
-        for run in cell.runs
-        if "failure" in run
-    ]
-    text = table(header, lines) + "".join(f"\n{note}\n" for note in notes)
-    return text + group_report.markdown([_for_groups(cell, cells) for cell in cells])
-
-
-def _for_groups(cell: _Cell, cells: list[_Cell]) -> group_report.Model:
-    layers = {c.settings.get("layer") for c in cells if c.label == cell.label}
-    label = f"{cell.label} at layer {cell.settings['layer']}" if len(layers) > 1 else cell.label
-    baselines = {name: other.done for name, other in _baselines(cell, cells).items()}
-    return group_report.Model(cell.settings["dataset"], label, cell.done, baselines)
-
-
-def _csv(rows: list[dict[str, Any]]) -> list[list[Any]]:
-    flat = []
-    for row in rows:
-        fields = {
-            key: value for key, value in row.items() if key not in ("versus", "pairs", "advice")
-        }
-        for name, (mean, half, _) in row["versus"].items():
-            low, high = between(mean, half, -100, 100)
-            for end, value in ("", mean), (" low", low), (" high", high):
-                fields[f"minus {name}{end}"] = value
-        flat.append({k: round(v, 3) if isinstance(v, float) else v for k, v in fields.items()})
-    columns = list(dict.fromkeys(key for fields in flat for key in fields))
-    return [columns, *([fields.get(column) for column in columns] for fields in flat)]
+        layers = {other.settings.get("layer") for other in cells if other.label == cell.label}
+        name = f"{cell.label} at layer {cell.settings['layer']}" if len(layers) > 1 else cell.label
+        baselines = {name: lead.baseline.done for name, lead in cell.leads.items()}
+        groups.append(group_report.Model(cell.settings["dataset"], name, cell.done, baselines))
+    text = table(*by_column([_line(cell) for cell in cells], last="Paper"))
+    return text + "".join(f"\n{note}\n" for note in _notes(cells)) + group_report.markdown(groups)
 
 
 def _plot(cells: list[_Cell]) -> Any:
@@ -311,14 +262,14 @@ def _plot(cells: list[_Cell]) -> Any:
             scored = np.flatnonzero(np.isfinite(curve))
             layer = f", layer {cell.settings['layer']}" if "layer" in cell.settings else ""
             curves.plot(scored + 1, curve[scored], ".-", label=cell.label + layer)
-        for i, (label, members) in enumerate(series.items()):
+        for i, (name, members) in enumerate(series.items()):
             means = [np.mean(cell.accuracies) for cell in members]
             if "layer" not in members[0].settings:
-                by_layer.axhline(means[0], linestyle="--", color=f"C{i}", label=label)
+                by_layer.axhline(means[0], linestyle="--", color=f"C{i}", label=name)
                 continue
             spread = [np.std(c.accuracies, ddof=min(1, len(c.done) - 1)) for c in members]
             places = [c.settings["layer"] + 0.3 * (i / len(series) - 0.5) for c in members]
-            by_layer.errorbar(places, means, spread, fmt="o-", color=f"C{i}", label=label)
+            by_layer.errorbar(places, means, spread, fmt="o-", color=f"C{i}", label=name)
         layers = sorted({c.settings["layer"] for c in cells if "layer" in c.settings})
         by_layer.set(xlabel="layer (bars: s.d. over seeds)", xticks=layers)
         curves.set(xlabel="epoch")
@@ -331,9 +282,11 @@ def _plot(cells: list[_Cell]) -> Any:
     return figure
 
 
-def write(records: list[dict[str, Any]], stem: Path) -> None:
+def write(records: list[Record], stem: Path) -> None:
     """Write STEM.jsonl, .md, .csv and .png."""
-    write_csv(Path(f"{stem}.csv"), _csv(_rows(_cells(records))), newline="\n")
+    header, rows = by_column([_row(cell) for cell in _cells(records)], last="paper ")
+    rounded = [[round(x, 3) if isinstance(x, float) else x for x in row] for row in rows]
+    write_csv(Path(f"{stem}.csv"), [header, *rounded], newline="\n")
     with atomic(Path(f"{stem}.jsonl")) as runs, atomic(Path(f"{stem}.md")) as page:
         runs.write("".join(json.dumps(record) + "\n" for record in records).encode())
         page.write(markdown(records).encode())
@@ -341,16 +294,16 @@ def write(records: list[dict[str, Any]], stem: Path) -> None:
         _plot(_cells(records)).savefig(picture, format="png", dpi=80)
 
 
-def _typed(folders: list[Path]) -> list[dict[str, Any]]:
+def _typed(folders: list[Path]) -> list[Record]:
     """Records of runs that no grid made. Each is compared with the first one's setting."""
-    records: list[dict[str, Any]] = []
+    records: list[Record] = []
     for folder in folders:
         if not (folder / "predictions.csv").exists():
-            raise UserError(f"{folder} is not the folder of a finished run.")
-        s = vars(Settings()) | run_folder.require_settings(folder)
+            raise InputError(f"{folder} is not the folder of a finished run.")
+        s = stored_settings(folder)
         record = {"settings": identity(s), "seed": s["seed"]}
         if any(record.items() <= other.items() for other in records):
-            raise UserError(
+            raise InputError(
                 f"{folder} has the settings and the seed of another run. Leave one out."
             )
         record |= {"baseline": not records or record["settings"] == records[0]["settings"]}
@@ -371,7 +324,7 @@ def main(argv: list[str] | None = None) -> None:
         records = [json.loads(line) for line in paths[0].read_bytes().splitlines() if line.strip()]
         show(markdown(records))
     except (ValueError, KeyError, TypeError, IndexError):
-        raise UserError(f"{paths[0]} is not a file of runs from experiments.tables.") from None
+        raise InputError(f"{paths[0]} is not a file of runs from experiments.tables.") from None
     write(records, paths[0].with_suffix(""))
 
 

@@ -17,38 +17,44 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 import data
 import train
-from experiments import labels, report
-from support import commands, console, flags
-from support.errors import UserError, plain_errors
+from experiments import records, report
+from experiments.records import ALWAYS, Record
+from support import console, flags
+from support.errors import InputError, plain_errors
 from support.files import user_path
-from svdvit import InputError
-from train import Settings
-from weights_convert import SHAPE, look_up
-from workflow import defaults, origin, resuming, run_folder, splits
+from support.flags import Values
+from weights_convert import SHAPE
+from workflow import defaults, runs, splits, starting
+from workflow.settings import Settings
 
 MAX_RUNS = 10_000
+CODE = "the code"
+Load = Callable[[str, str], tuple[data.Split, data.Split | None]]  # `data.load`, remembered
 
 
 @dataclass
 class Run:
-    given: dict[str, Any]  # the train.py settings that the grid names, seed included
-    values: dict[str, Any]  # all of them, as train.py will decide
-    marks: dict[str, Any]  # for the report: the paper's figure, and what to compare
+    given: Values  # the train.py settings that the grid names, seed included
+    values: Values  # all of them, as train.py will decide. They may turn out to be wrong.
+    weights: str | None  # the hash of its file of weights
+    marks: Record  # for the report: the paper's figure, and what to compare
 
     @property
-    def identity(self) -> dict[str, Any]:
-        found = report.identity(self.values)  # The weights' name stands for their shape.
+    def identity(self) -> Values:
+        found = records.identity(self.values)  # The weights' name stands for their shape.
         if self.values["variant"] == "auto":  # For it, naming the paper's value is a change too.
-            suited = {"whitened_share", *defaults.for_variant("whitened", 0, 1, 1)} - {"layer"}
-            found |= {name: self.given[name] for name in sorted(suited & self.given.keys())}
+            named = self.given.keys() & defaults.LEFT_TO_AUTO - {"layer"}
+            found |= {name: self.given[name] for name in sorted(named)}
         return {n: value for n, value in found.items() if n in self.given or n not in SHAPE}
 
     @property
@@ -61,56 +67,60 @@ class Run:
     def flags(self, root: Path) -> list[str]:
         # Without a named data set, --resume would refuse to start a new run.
         given = {"dataset": self.values["dataset"]} | self.given
-        return commands.flags({**given, "out": root / self.name, "resume": True})
+        return flags.as_flags({**given, "out": root / self.name, "resume": True})
 
 
 def expand(
-    path: str, seeds: list[str] | None, overrides: dict[str, Any], config: str | None = None
+    path: str, seeds: list[str] | None, overrides: Values, config: str | None = None
 ) -> list[Run]:
-    """Every run of a grid. A list of values is an axis; several lists give every combination."""
-    grid, weights = flags.read_yaml(path), functools.cache(look_up)
+    """Every run of a grid. A list of values is an axis; several lists give every combination.
+    `overrides` has the texts of flags, whose values replace the grid's."""
+    grid = flags.read_yaml(path)
     entries, compare = grid.pop("runs", [{}]), _listed(grid.pop("compare", []))
-    if unknown := [name for name in compare if not hasattr(Settings, str(name))]:
-        raise UserError(f"{path}: there is no setting {unknown[0]!r} to compare by.")
+    if unknown := [name for name in compare if str(name) not in defaults.PAPER]:
+        raise InputError(f"{path}: there is no setting {unknown[0]!r} to compare by.")
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise UserError(f"{path}: runs must be a list of lines like `- {{variant: cls}}`.")
-    typed = flags.recipe(Settings, config) if config else {}
-    runs: dict[str, Run] = {}
-    plans = []
+        raise InputError(f"{path}: runs must be a list of lines like `- {{variant: cls}}`.")
+    typed, found = defaults.read_recipe(config) if config else {}, dict[str, Run]()
+    open_weights = functools.cache(lambda name: starting.open_weights(name, {}))
     for entry in ({**grid, **entry} for entry in entries):
-        recipe = flags.recipe(Settings, str(entry.pop("config"))) if "config" in entry else {}
-        recipe |= typed
+        recipe = defaults.read_recipe(str(entry.pop("config"))) if "config" in entry else {}
         baseline = flags.typed_as(bool, entry.pop("baseline", "no"), f"{path}: baseline")
         marks = {"paper": None, "baseline": baseline} | ({"compare": compare} if compare else {})
-        listed = _listed(entry.pop("seeds", entry.pop("seed", recipe.get("seed", 0))))
-        figures = _listed(entry.pop("paper", []))
-        axes = [_listed(value) for value in entry.values()]
-        if len(runs) + math.prod(map(len, [*axes, seeds or listed])) > MAX_RUNS:
-            raise UserError(f"{path} has more than {MAX_RUNS:,} runs. Split it.")
-        cells = list(itertools.product(*axes))
+        listed = entry.pop("seeds", entry.pop("seed", (recipe | typed).get("seed", 0)))
+        figures, replacing = _listed(entry.pop("paper", [])), {"seed": seeds or listed} | overrides
+        sizes = [len(_listed(axis)) for axis in (*entry.values(), *replacing.values())]
+        if len(found) + math.prod(sizes) > MAX_RUNS:
+            raise InputError(f"{path} has more than {MAX_RUNS:,} runs. Split it.")
+        cells = _combinations(entry, f"{path}: ")
         if figures and len(figures) != len(cells):
-            raise UserError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
+            raise InputError(f"{path}: {len(figures)} paper figures for {len(cells)} settings.")
         with_figures = itertools.zip_longest(cells, figures)
-        for (cell, figure), seed in itertools.product(with_figures, seeds or listed):
-            texts = dict(zip(entry, cell, strict=True), seed=seed)
-            own = flags.convert(Settings, texts, f"{path}: ")
-            given = recipe | own | overrides
-            plans.append(defaults.decide(Settings, given, weights))
-            run = Run(given, defaults.without_choice(plans[-1]), dict(marks))
+        for (own, figure), changes in itertools.product(with_figures, _combinations(replacing, "")):
+            given = recipe | typed | own | changes
+            weights = open_weights(defaults.weights_name(given))
+            run = Run(given, defaults.merge(given, weights), weights.digest, dict(marks))
             # The paper's figure belongs to one data set, variant and layer.
-            known = run.identity.keys() & own.keys() & set(report.ALWAYS)
+            known = run.identity.keys() & own.keys() & set(ALWAYS)
             if figure and all(own[name] == run.values[name] for name in known):
                 run.marks["paper"] = flags.typed_as(float, figure, f"{path}: paper")
-            if run.name not in runs or run.marks["paper"]:
-                runs[run.name] = run
+            if run.name not in found or run.marks["paper"]:
+                found[run.name] = run
     problems = []
-    for plan in plans:
+    for run in found.values():
         try:
-            Settings(**plan.values)
-            return list(runs.values())  # One can work. Any that can't will show as failures.
-        except (UserError, InputError) as error:
+            Settings(**run.values)
+            return list(found.values())  # One can work. Any that can't will show as failures.
+        except InputError as error:
             problems.append(str(error))
-    raise UserError(problems[0] if problems else f"{path} holds no runs.")
+    raise InputError(problems[0] if problems else f"{path} holds no runs.")
+
+
+def _combinations(axes: Values, where: str) -> list[Values]:
+    """Every choice of one value from each axis, with the last axis changing fastest."""
+    choices = itertools.product(*map(_listed, axes.values()))
+    texts = [dict(zip(axes, choice, strict=True)) for choice in choices]
+    return [flags.convert(fields(Settings), each, where) for each in texts]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -126,62 +136,85 @@ def _share() -> tuple[int, int]:
     offset = number("SLURM_ARRAY_TASK_ID", 0) - number("SLURM_ARRAY_TASK_MIN", 0)
     task, tasks = offset // number("SLURM_ARRAY_TASK_STEP", 1), number("SLURM_ARRAY_TASK_COUNT", 1)
     if task >= tasks:
-        raise UserError("the Slurm array has gaps, so runs can't be shared out. Use --array=0-N.")
+        raise InputError("the Slurm array has gaps, so runs can't be shared out. Use --array=0-N.")
     return task * number("WORLD_SIZE", 1) + number("RANK", 0), tasks * number("WORLD_SIZE", 1)
 
 
-def _older(runs: list[Run], root: Path) -> tuple[dict[Path, str], list[Path]]:
-    """Runs from before a change must not be averaged or paired with runs from after it. Return
-    those that a change may have affected, with the causes, and those whose variant was edited."""
+def _changes_since(run: Run, folder: Path, load: Load) -> list[str]:
+    """Runs from before a change must not be averaged or paired with runs from after it."""
+    stored, then = records.stored_settings(folder), runs.origin_in(folder)
+    causes = [] if then.get("code") == runs.code_hash() else [CODE]
+    if then.get("weights") != run.weights:
+        causes.append("the weights")
+    unused = records.ignored(run.values["variant"])
+    if run.values["variant"] == "auto":
+        unused |= defaults.LEFT_TO_AUTO
+    causes.append(
+        starting.changes(stored, {n: v for n, v in run.values.items() if n not in unused})
+    )
+    if (folder / "photos.json").exists():
+        whole, test = load(run.values["dataset"], run.values["data_dir"])
+        now = whole.by_name() | (test.by_name() if test and not run.values["val_fraction"] else {})
+        if changed := splits.differences(json.loads((folder / "photos.json").read_bytes()), now):
+            causes.append(f"the photos ({changed})")
+    return list(filter(None, causes))
 
-    @functools.cache
-    def photos(dataset: str, data_dir: str, tuning: bool) -> dict[str, str]:
-        whole, test = data.load(dataset, data_dir)
-        return whole.by_name() | (test.by_name() if test and not tuning else {})
 
-    hashes, older, edited = functools.cache(origin.of), {}, []
-    for run in runs:
-        folder, s = root / run.name, run.values
+def _to_redo(grid: list[Run], args: argparse.Namespace, load: Load) -> list[Run]:
+    """After a change, only the user knows which runs it touched, and if they are worth the time."""
+    if unknown := set(args.redo) - {run.values["variant"] for run in grid}:
+        raise InputError(f"--redo names {min(unknown)}, which is no variant of this grid.")
+    again, older = [], []
+    for run in grid:
+        folder = args.out / run.name
         if not ((folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists()):
             continue
-        stored = vars(Settings()) | run_folder.require_settings(folder)
-        then, now = run_folder.origin_in(folder), hashes(stored["variant"], s["weights"], train)
-        if then.get("variant", now["variant"]) != now["variant"]:
-            edited.append(folder)
-            continue
-        causes = [f"the {name}" for name in ("code", "weights") if then.get(name) != now[name]]
-        used = {name: s[name] for name in s.keys() - labels.ignored(s["variant"])}
-        causes += [resuming.changes(stored, used)]
-        if (folder / "photos.json").exists():
-            before = json.loads((folder / "photos.json").read_bytes())
-            present = photos(s["dataset"], s["data_dir"], s["val_fraction"] > 0)
-            if changed := splits.differences(before, present):
-                causes += [f"the photos ({changed})"]
-        if any(causes):
-            older[folder] = "; ".join(filter(None, causes))
-    return older, edited
-
-
-def _set_aside_older(runs: list[Run], mine: list[Run], args: argparse.Namespace) -> None:
-    """Runs that we do again move to older/, so nothing is lost. An edit to a variant surely calls
-    for that. After any other change, only the user knows whether it is worth the time."""
-    older, again = _older(runs, args.out)
-    if args.redo_older:
-        again += older
-    elif older and not args.reuse_older:
-        console.say("\n".join(f"{path} ran before a change: {why}" for path, why in older.items()))
-        raise UserError(
+        causes = _changes_since(run, folder, load)
+        if run.values["variant"] in args.redo or (causes and args.redo_older):
+            again.append(run)
+        elif causes and not args.reuse_older and not (args.redo and causes == [CODE]):
+            older.append(f"{folder} ran before a change: {'; '.join(causes)}")
+    if older:
+        console.say("\n".join(older))
+        raise InputError(
             f"{len(older)} runs, listed above, are older than a change. Add --redo-older to run "
-            "them again, or --reuse-older if it can't have changed their results."
+            "them again, --redo VARIANT if you edited only that variant, or --reuse-older if the "
+            "change can't have touched their results."
         )
     if again and args.report_only:
-        raise UserError(f"{again[0]} must be run again after a change. Leave out --report-only.")
-    ours = [args.out / run.name for run in mine if args.out / run.name in again]
-    for folder in ours:
+        raise InputError(f"{again[0].name} must be run again. Leave out --report-only.")
+    return again
+
+
+def _carry_out_all(mine: list[Run], again: list[Run], args: argparse.Namespace, load: Load) -> None:
+    """We first load every data set, so that a missing one stops us now, and not after a day."""
+    todo = [r for r in mine if r in again or not (args.out / r.name / "predictions.csv").exists()]
+    try:
+        sizes = [len(load(run.values["dataset"], run.values["data_dir"])[0]) for run in todo]
+    except (InputError, OSError) as error:
+        raise InputError(f"{error} Or name the data sets that you have with --dataset.") from None
+    if len(todo) < len(mine):
+        console.say(f"Reusing {len(mine) - len(todo)} of {len(mine)} runs, which have finished")
+    for run in (run for run in todo if run in again):  # The old folder is kept.
         (args.out / "older").mkdir(exist_ok=True)
-        folder.rename(args.out / "older" / f"{folder.name}-{time.time_ns()}")
-    if ours:
-        console.say(f"Redoing {len(ours)} runs. Their old folders are in {args.out / 'older'}")
+        (args.out / run.name).rename(args.out / "older" / f"{run.name}-{time.time_ns()}")
+        console.say(f"Redoing {run.name}. Its old folder is in {args.out / 'older'}")
+
+    work = [size * run.values["epochs"] for size, run in zip(sizes, todo, strict=True)]
+    done = seconds = 0.0
+    for number, run in enumerate(todo):
+        folder, began = args.out / run.name, time.monotonic()
+        left = (
+            f", about {tqdm.format_interval(sum(work[number:]) * seconds / done)} left"
+            if done
+            else ""
+        )
+        console.say(f"run {number + 1} of {len(todo)}{left}: see {folder / 'log.txt'}")
+        _carry_out(run, args.out)
+        if (folder / "predictions.csv").exists():
+            done, seconds = done + work[number], seconds + time.monotonic() - began
+            if not args.keep_checkpoints:
+                (folder / "ckpt.pt").unlink()
 
 
 def _carry_out(run: Run, root: Path) -> None:
@@ -196,43 +229,44 @@ def _carry_out(run: Run, root: Path) -> None:
         try:
             code = subprocess.call([sys.executable, train.__file__, *words], stdout=log, stderr=log)
         except KeyboardInterrupt:
-            raise KeyboardInterrupt("The same command goes on from here.") from None
+            advice = "The same command goes on from here, with --reuse-older for any --redo."
+            raise KeyboardInterrupt(advice) from None
     if code:
         last = (folder / "log.txt").read_text("utf-8", "replace").strip().rpartition("\n")[2]
         (folder / "failed.txt").write_text(f"exit status {code}: {last}", "utf-8")
         console.say(f"failed: {run.name}: {last}")
     else:
         top1 = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])["top1"]
-        console.say(f"{labels.label(run.values)}, seed {run.values['seed']}: top-1 {top1:.2f}%")
+        console.say(f"{records.label(run.values)}, seed {run.values['seed']}: top-1 {top1:.2f}%")
 
 
-def _records(runs: list[Run], root: Path) -> list[dict[str, Any]]:
-    named = {*report.ALWAYS, *(name for run in runs for name in run.given)}
-    records, automatic = [], sorted({name for run in runs for name in run.identity} - named)
-    for run in runs:
+def _records(grid: list[Run], root: Path) -> list[Record]:
+    named = {*ALWAYS, *(name for run in grid for name in run.given)}
+    found, automatic = [], sorted({name for run in grid for name in run.identity} - named)
+    for run in grid:
         folder, record = root / run.name, {"settings": run.identity, "seed": run.values["seed"]}
         record |= run.marks | {"automatic": automatic}
         if (folder / "predictions.csv").exists():
-            record |= report.results(folder)
+            record |= records.results(folder)
         elif (folder / "failed.txt").exists():
             record["failure"] = (folder / "failed.txt").read_text("utf-8")
-        records.append(record)
-    return records
+        found.append(record)
+    return found
 
 
-def _would_lose(records: list[dict[str, Any]], path: Path) -> bool:
+def _would_lose(found: list[Record], path: Path) -> bool:
     """Whether these are unfinished, and lack a finished run that the report at `path` has."""
-    finished = [(r["settings"], r["seed"]) for r in records if "correct" in r]
+    finished = [(r["settings"], r["seed"]) for r in found if "correct" in r]
     before = map(json.loads, path.read_bytes().splitlines() if path.exists() else [])
     lost = any("correct" in r and (r["settings"], r["seed"]) not in finished for r in before)
-    return lost and len(finished) < len(records)
+    return lost and len(finished) < len(found)
 
 
-@plain_errors(InputError)
+@plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description="Run a grid of train.py settings, and report it.",
-        epilog="Any other train.py flag overrides the grid.",
+        epilog="Any other train.py flag overrides the grid, and may have several values.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -245,42 +279,35 @@ def main(argv: list[str] | None = None) -> None:
     add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
     older = parser.add_mutually_exclusive_group().add_argument
     older(
-        "--reuse-older", action="store_true", help="keep runs from before a change (default: stop)"
+        "--reuse-older", action="store_true", help="keep runs older than a change (default: stop)"
     )
     older("--redo-older", action="store_true", help="run those again (default: stop)")
+    add("--redo", nargs="+", default=[], help="variants to run again after an edit (default: none)")
     add("--config", help="a recipe, which the grid's own keys beat (default: the grid's)")
     args, rest = parser.parse_known_args(argv)
-    runs = expand(args.grid, args.seeds, flags.given(Settings, rest, {}), args.config)
+    overrides = vars(flags.parser(Settings, nargs="+").parse_args(rest))
+    grid = expand(args.grid, args.seeds, overrides, args.config)
     if args.dry_run:
-        print("\n".join(commands.command("train", *run.flags(args.out)) for run in runs))
+        print("\n".join(flags.command("train", *run.flags(args.out)) for run in grid))
         return
 
-    index, processes = _share()
-    mine = [] if args.report_only else runs[index::processes]
-    _set_aside_older(runs, mine, args)
-    if finished := [run for run in mine if (args.out / run.name / "predictions.csv").exists()]:
-        console.say(f"Reusing {len(finished)} of {len(mine)} runs, which have finished")
-    for number, run in enumerate(mine, 1):
-        folder = args.out / run.name
-        if not (folder / "predictions.csv").exists():
-            print(f"run {number} of {len(mine)}: see {folder / 'log.txt'}", file=sys.stderr)
-            _carry_out(run, args.out)
-            if (folder / "predictions.csv").exists() and not args.keep_checkpoints:
-                (folder / "ckpt.pt").unlink()
+    (index, processes), load = _share(), functools.cache(data.load)
+    again = _to_redo(grid, args, load)
+    _carry_out_all([] if args.report_only else grid[index::processes], again, args, load)
 
     # Another process may finish a run while we write, so write until nothing has changed.
     stem = (args.report_dir or args.out) / Path(args.grid).stem
-    written: list[dict[str, Any]] = []
-    while (records := _records(runs, args.out)) != written:
-        if _would_lose(written := records, Path(f"{stem}.jsonl")):
+    written: list[Record] = []
+    while (found := _records(grid, args.out)) != written:
+        if _would_lose(written := found, Path(f"{stem}.jsonl")):
             console.note(f"{stem}.jsonl has finished runs that {args.out} lacks, so it is kept.")
         else:
-            report.write(records, stem)
-    console.show(report.markdown(records))
+            report.write(found, stem)
+    console.show(report.markdown(found))
     console.say(f"The report is in {stem}.md, with its .csv, .png and .jsonl beside it")
     # torchrun kills every process once one fails, so under it failures show in the report alone.
-    if any("failure" in record for record in records) and "LOCAL_RANK" not in os.environ:
-        raise UserError("some runs failed: see the report. The same command tries them again.")
+    if any("failure" in record for record in found) and "LOCAL_RANK" not in os.environ:
+        raise InputError("some runs failed: see the report. The same command tries them again.")
 
 
 if __name__ == "__main__":

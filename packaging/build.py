@@ -13,7 +13,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PUBLIC = ("rsvd", "svdvit", "weights_convert")
-PRIVATE = "(data|evaluate|support|train|workflow)"
+PRIVATE = "(data|evaluate|own_photos|support|train|workflow)"
 PACKAGE = "svdvit_scripts"
 
 
@@ -26,7 +26,8 @@ class Hook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root, self.scratch = Path(self.root), tempfile.TemporaryDirectory()
         files = {f"{PACKAGE}/__init__.py": '"""Internal: the svdvit-* commands."""\n'}
-        for path in [*root.glob("*.py"), *root.glob("support/*.py"), *root.glob("workflow/*.py")]:
+        patterns = ("*.py", "support/*.py", "workflow/*.py", "own_photos/*.py")
+        for path in (path for pattern in patterns for path in root.glob(pattern)):
             name, source = path.relative_to(root).as_posix(), rewrite(path.read_text("utf-8"))
             if path.parent != root or path.stem not in PUBLIC:
                 files[f"{PACKAGE}/{name}"] = source

@@ -1,2 +1,1 @@
-"""Chores that any program might have, one to a file. They take paths, lists, dictionaries and
-tensors, and import none of the six scripts."""
+"""Files, formats, devices and the terminal. Of the scripts, these use only svdvit's error class."""

@@ -25,10 +25,7 @@ def show(result: str, end: str = "\n", stream: TextIO | None = None) -> bool:
         tqdm.write(result.encode(encoding, "backslashreplace").decode(encoding), stream, end)
         stream.flush()
     except OSError as error:
-        if error.errno not in (
-            errno.EPIPE,
-            errno.EINVAL,
-        ):  # Windows gives EINVAL for a broken pipe.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows gives EINVAL for that.
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         return False

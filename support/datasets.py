@@ -9,7 +9,7 @@ from torchvision import datasets
 
 from support import download, shapes
 from support.console import note, some
-from support.errors import UserError
+from support.errors import InputError
 from support.image_folders import Rows, class_folders, csv_advice, read_folder, row
 
 OFFICIAL = {  # classes, training images, test images
@@ -57,7 +57,7 @@ def read(dataset: str, data_dir: str | Path) -> Found:
     for name, (folder, mark) in MARKS.items():
         inside = (root / mark).is_file()
         if inside or (dataset not in OFFICIAL and (root / folder / mark).is_file()):
-            raise UserError(
+            raise InputError(
                 f"{root} holds the data set {name}. Give --dataset {name} and, as --data-dir, "
                 f"the folder that holds {folder}: {root.resolve().parent if inside else root}"
             )
@@ -72,7 +72,7 @@ def read(dataset: str, data_dir: str | Path) -> Found:
     try:
         classes, train, test = readers[dataset](root)
     except (KeyError, IndexError, RuntimeError, JSONDecodeError, UnicodeError) as error:
-        raise UserError(
+        raise InputError(
             f"the {dataset} files in {data_dir} are incomplete or damaged ({error}). "
             "Remove them, and fetch them again."
         ) from error
@@ -94,7 +94,7 @@ def class_numbers(names: list[str], labels: list[str], classes: list[str]) -> li
     number = {name: i for i, name in enumerate(classes)}
     for name, label in zip(names, labels, strict=True):
         if label not in number:
-            raise UserError(
+            raise InputError(
                 f"{name} is of class {label!r}, which is not among the training classes. "
                 "Rename or remove its folder."
             )
@@ -106,13 +106,6 @@ def wrong_classes(dataset: str, classes: list[str], expected: int) -> str:
         f"expected {expected or 'at least 2'} classes, but {dataset} has {len(classes)}: "
         f"{some(classes)}. Each class needs a folder directly in --dataset, or in its train/."
     ) + csv_advice(Path(dataset).expanduser())
-
-
-def test_split(dataset: str, names: list[str]) -> str:
-    """Say where a data set's own test images are."""
-    if dataset in NAMES:
-        return f"the test split of {dataset}"
-    return f"those in {Path(dataset, names[0].partition('/')[0])}"
 
 
 def fetch(root: Path, name: str) -> Path:
@@ -136,7 +129,7 @@ def cub(root: Path) -> Found:
     is_train = cub_table(folder, "train_test_split")
     rows: dict[str, Rows] = {"1": [], "0": []}
     for image_id, name in cub_table(folder, "images").items():
-        rows[is_train[image_id]].append(row(images / name, images, classes[labels[image_id]]))
+        rows[is_train[image_id]].append((name, images / name, classes[labels[image_id]]))
     return list(classes.values()), rows["1"], rows["0"]
 
 

@@ -13,9 +13,7 @@ from urllib.request import Request, urlopen
 from tqdm import tqdm
 
 from support.console import say
-from support.files import rename
-from support.hashes import hash_file
-from support.locks import locked
+from support.files import hash_file, locked, rename
 
 TIMEOUT = 45  # seconds of silence from the server
 Checksum = tuple[str, str]  # an algorithm's name, and the digest that the whole file has

@@ -7,23 +7,20 @@ from contextlib import contextmanager
 import torch
 
 from support.console import say
+from svdvit import InputError  # It lives there so that svdvit.py works when it is copied out.
 
 # Only CUDA has an exception for running out of memory. Other devices say it in these words.
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 NO_SHARED_MEMORY = ("out of shared memory", "allocate shared memory", "</torch_")
 
 
-class UserError(ValueError):
-    """A fault in what the user gave. Any other ValueError is a bug, and keeps its traceback."""
-
-
 @contextmanager
-def plain_errors(*ours: type[Exception], smaller: str = "--micro-batch") -> Iterator[None]:
-    """Wraps each command's `main`, so that a user's mistake or Ctrl-C shows no traceback."""
-    ours += (UserError, OSError)
+def plain_errors(smaller: str = "--micro-batch") -> Iterator[None]:
+    """Wraps each command's `main`, so that a user's mistake or Ctrl-C shows no traceback. Any
+    other error is a bug, and keeps its traceback."""
     try:
         yield
-    except ours as error:
+    except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
         if any(words in f"{error} {error.__cause__}" for words in NO_SHARED_MEMORY):
@@ -54,6 +51,6 @@ def plain_worker_errors() -> Iterator[None]:
     """PyTorch wraps a loader process's error in its traceback. We keep only the message."""
     try:
         yield
-    except (UserError, OSError) as error:
+    except (InputError, OSError) as error:
         message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
         raise type(error)(message) from None

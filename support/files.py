@@ -1,14 +1,20 @@
-"""Writing files so that a kill or a full disk never leaves half of one."""
+"""Keeping files sound: whole after a kill, safe from a second process, and known by their hash."""
 
-import csv
-import io
+import hashlib
 import os
+import sys
+import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
+
+import filelock
+import numpy as np
+
+from support.console import note, say
 
 
 def user_path(text: str | Path) -> Path:
@@ -53,16 +59,54 @@ def atomic(
             draft.unlink()
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") -> None:
-    """An apostrophe keeps a spreadsheet from running a name as a formula. Excel needs a byte-order
-    mark to read UTF-8, but that can trip other programs, so only a file beyond ASCII gets one."""
+@contextmanager
+def locked(path: Path, wait: bool = False) -> Iterator[None]:
+    """Hold the lock in the file `path`. If another process has it, wait or raise an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    if has_locks(path.parent):
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            if not wait:
+                raise OSError(
+                    f"another run is using {path.parent}. Wait, or choose another --out."
+                ) from None
+            say(f"Waiting for another process that is writing to {path.parent}")
+            lock.acquire()
+    else:
+        note(f"the file system of {path.parent} has no locks, so start only one process there.")
+    try:
+        yield
+    finally:
+        lock.release()
 
-    def cell(value: Any) -> Any:
-        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return "'" + value if risky else value
 
-    with atomic(path) as file:
-        table = io.StringIO()
-        csv.writer(table, lineterminator=newline).writerows(map(cell, row) for row in rows)
-        text = table.getvalue()
-        file.write(text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
+def has_locks(folder: Path) -> bool:
+    """Some clusters' file systems have no locks, and filelock can mistake that for a lock that is
+    taken. Nobody else can hold the lock on a new temporary file, so trying one tells us."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
+def hash_file(path: Path, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def hash_of(source: Any) -> str:
+    """The hash of a file's contents, or of values such as pixels, a drawn shape's seed or texts."""
+    if isinstance(source, Path):
+        return hash_file(source, "sha256")[:32]
+    return hashlib.sha256(np.array(source).tobytes()).hexdigest()[:32]

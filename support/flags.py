@@ -2,53 +2,46 @@
 
 Both arrive as text and go through `convert`, so they accept the same spellings. We don't let YAML
 guess the types, because it would read `1e-4` as a string, and a folder named `no` as a boolean.
+The last two functions go the other way, from values to a command line that the user can paste.
 """
 
 import argparse
 import difflib
 import inspect
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+import shutil
+import subprocess
+import sys
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 import yaml
 
-from support.errors import UserError
+from support.errors import InputError
 
 MAX_YAML_BYTES = 1_000_000  # The limit also holds for a file whose aliases have been expanded.
 MAX_YAML_DEPTH = 20
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-Choices = Mapping[str, Sequence[str]]
+Values = dict[str, Any]  # some of the fields, by name
 HOME = Path(__file__).parent.parent  # where configs/ lies
 FIRST = ("dataset", "out", "variant", "layer", "weights", "epochs", "resume")  # --help's top
 LINE = r"^    (?:# -- (.*) --|(\w+): .*?(?:  # (.*))?)$"  # a title, or a field and its comment
-SWITCH, VALUE = {"action": argparse.BooleanOptionalAction}, {"metavar": "X"}
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")  # One line, in place of a page of usage.
+        raise InputError(f"{message}. See --help.")  # One line, in place of a page of usage.
 
 
-def given(schema: type, argv: list[str] | None, choices: Choices) -> dict[str, Any]:
-    """The values that a command line and its YAML file set. The file's name is under "config"."""
-    flags = vars(parser(schema, choices).parse_args(argv))
-    path = flags.pop("config", None)
-    return (recipe(schema, path) if path else {}) | convert(schema, flags)
-
-
-def recipe(schema: type, path: str | Path) -> dict[str, Any]:
-    return convert(schema, read_yaml(path), f"{path}: ") | {"config": str(path)}
-
-
-def parser(schema: type, choices: Choices) -> Parser:
-    """A flag for each field. Its help is the comment at the end of the field's line, and its group
-    the last comment like `# -- Title --` above it."""
+def parser(declared: type, nargs: str | None = None) -> Parser:
+    """A flag for each field of a dataclass. Its help is the comment at the end of the field's line,
+    and its group the last comment like `# -- Title --` above it."""
     result = Parser(
         description="Train an SVD-ViT. Every flag is also a YAML key. The defaults shown are the "
         "paper's recipe. A folder of your own, the weights and the variant change some of them, "
@@ -59,29 +52,29 @@ def parser(schema: type, choices: Choices) -> Parser:
     )
     first = group = result.add_argument_group("What most runs need")
     first.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
-    source = "".join(inspect.getsource(c) for c in schema.__mro__ if is_dataclass(c))
-    left = {field.name: field for field in fields(schema)}
+    source = "".join(inspect.getsource(c) for c in declared.__mro__ if is_dataclass(c))
+    left = {field.name: field for field in fields(declared)}
     for title, name, comment in re.findall(LINE, source, re.MULTILINE):
         group = result.add_argument_group(title) if title else group
         if field := left.pop(name, None):
-            listed = f": {', '.join(choices[name])}" if name in choices else ""
             default = "unset" if field.default is None else field.default
-            text = f"{comment}{listed} (default: {default})".replace("%", "%%")
-            kind: Any = SWITCH if field.type is bool else VALUE
+            text = f"{comment} (default: {default})".replace("%", "%%")
+            kind: Any = {"metavar": "X", "nargs": nargs}
+            kind = {"action": argparse.BooleanOptionalAction} if field.type is bool else kind
             flag = "--" + name.replace("_", "-")
             (first if name in FIRST else group).add_argument(flag, help=text, **kind)
     return result
 
 
-def convert(schema: type, texts: dict[str, Any], where: str = "") -> dict[str, Any]:
+def convert(declared: tuple[Field, ...], texts: Values, where: str = "") -> Values:
     """Give each value its field's type."""
-    types: dict[str, Any] = {field.name: field.type for field in fields(schema)}
+    types: dict[str, Any] = {field.name: field.type for field in declared}
     values = {}
     for name, raw in texts.items():
         if name not in types:
             near = difflib.get_close_matches(name.lower(), types, 1)
             hint = f"Did you mean {near[0]}?" if near else "See --help."
-            raise UserError(f"{where}there is no setting {name!r}. {hint}")
+            raise InputError(f"{where}there is no setting {name!r}. {hint}")
         kind, *optional = get_args(types[name]) or [types[name]]
         unset = optional and str(raw).lower() in ("", "null", "~")
         values[name] = None if unset else typed_as(kind, raw, where + name)
@@ -94,7 +87,7 @@ def typed_as(kind: type, raw: Any, name: str) -> Any:
         is_one = raw != "" and not isinstance(raw, list | dict)
         if is_one and (kind is not float or math.isfinite(value)):
             return value
-    raise UserError(f"{name} must be {WANTED[kind]}, not {raw!r:.80}.")
+    raise InputError(f"{name} must be {WANTED[kind]}, not {raw!r:.80}.")
 
 
 def read_yaml(name: str | Path) -> dict[str, Any]:
@@ -104,7 +97,7 @@ def read_yaml(name: str | Path) -> dict[str, Any]:
         path = HOME / name
     if not path.is_file():
         raise FileNotFoundError(f"there is no settings file {name}.")
-    too_large = UserError(
+    too_large = InputError(
         f"{name} is too large for settings: the limits are {MAX_YAML_BYTES:,} bytes, with any "
         f"aliases written out, and {MAX_YAML_DEPTH} levels of nesting."
     )
@@ -132,10 +125,36 @@ def read_yaml(name: str | Path) -> dict[str, Any]:
     try:
         root = yaml.compose(path.read_bytes(), yaml.BaseLoader)
         if not isinstance(root, yaml.MappingNode):  # An empty file is refused too.
-            raise UserError(f"{name} must hold lines like `epochs: 10`.")
+            raise InputError(f"{name} must hold lines like `epochs: 10`.")
         return plain(root, 0)
     except RecursionError:
         raise too_large from None
     except yaml.YAMLError as error:
         reason = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        raise UserError(f"{name} is not valid YAML: {reason}") from error
+        raise InputError(f"{name} is not valid YAML: {reason}") from error
+
+
+def as_flags(values: Values) -> list[str]:
+    """The flags that set these values."""
+    words = []
+    for name, value in values.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            text = "null" if value is None else str(value)
+            words += [f"--{flag}={text}"] if text.startswith("-") else [f"--{flag}", text]
+    return words
+
+
+def command(script: str, *arguments: str) -> str:
+    """A line to paste into a shell, which runs `train` or `evaluate` as this program was run."""
+    running = Path(sys.argv[0])
+    if running.name.startswith("svdvit-"):
+        start = [str(running.with_name(f"svdvit-{script}"))]
+    else:
+        python = "python" if shutil.which("python") == sys.executable else sys.executable
+        path = Path(__file__).resolve().parent.with_name(f"{script}.py")
+        start = [python, path.name if path.parent == Path.cwd() else str(path)]
+    words = [*start, *arguments]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

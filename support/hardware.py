@@ -1,5 +1,6 @@
-"""Where, how precisely and with how many loader processes to compute."""
+"""Where and how precisely to compute, on how many images at once, with how many processes."""
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from support.console import note, say
-from support.errors import UserError
+from support.errors import InputError
 
 PRECISIONS = ("float32", "bfloat16", "float16")
+CPU_MEMORY = 3e9  # the bytes that we allow a pass on a CPU, where a larger one is no faster
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -20,15 +22,14 @@ class Machine(NamedTuple):
     precision: str
 
 
-def for_training(settings: dict[str, Any]) -> Machine:
-    """The device and the precision that a run's settings ask for."""
-    device, precision = pick_device(settings["device"]), settings["precision"]
-    if precision == "float16" and device.type == "mps":  # PyTorch 2.7's loss scaler needs float64.
-        raise UserError("--precision float16 can't train on Apple's GPU. Use float32 or bfloat16.")
-    precision = native_precision(device) if precision == "auto" else precision
+def for_training(device_name: str, precision: str, so_far: str | None) -> Machine:
+    """`so_far` is the precision of a resumed run's earlier epochs."""
+    device = pick_device(device_name)
+    if precision == "float16" and device.type == "mps":  # It would need the loss scaler.
+        raise InputError("--precision float16 can't train on Apple's GPU. Use float32 or bfloat16.")
+    if precision == "auto":
+        precision = pick_precision(so_far, device) if so_far else native_precision(device)
     say(f"Computing on {device} in {precision}")
-    if device.type == "cpu" and settings["weights"] != "none" and not settings["freeze"]:
-        note("on a CPU, training every block can take days. The recipes in configs/ take minutes.")
     return Machine(device, precision)
 
 
@@ -41,7 +42,7 @@ def pick_device(name: str) -> torch.device:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        raise UserError(
+        raise InputError(
             f"can't use the device {name!r} ({cause}). Give another --device, such as cpu, or see "
             "docs/machines.md."
         ) from error
@@ -70,7 +71,7 @@ def pick_precision(trained_in: str, device: torch.device) -> str:
         available.append("float16")
     if trained_in in available:
         return trained_in
-    note(f"{device} has no native {trained_in}; using float32.")
+    note(f"the run was trained in {trained_in}, which {device} lacks natively. Using float32.")
     return "float32"
 
 
@@ -95,14 +96,53 @@ def move(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device, non_blocking=device.type == "cuda")
 
 
+def guarded_step(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler) -> Tensor:
+    """Take the optimizer's step unless a gradient is infinite or NaN. Return whether it was
+    skipped, as a tensor on the device, since reading it would make us wait."""
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    if not scaler.is_enabled():
+        norm = torch.nn.utils.get_total_norm([p.grad for p in weights if p.grad is not None])
+        if norm.isfinite():
+            optimizer.step()
+        return ~norm.isfinite()
+    # The scaler hands its verdict to a fused optimizer as a tensor, and halves its scale on a skip.
+    one = weights[0].new_ones(())
+    scale_before = scaler.scale(one)
+    scaler.step(optimizer)
+    scaler.update()
+    return scaler.scale(one) < scale_before
+
+
+def images_at_once(model: Any, wanted: int, machine: Machine, training: bool) -> int:
+    """Cut `wanted` images into as few equal pieces as fit in memory, and return a piece's size."""
+    c, number = model.config, 4 if machine.precision == "float32" else 2  # bytes
+    # For the backward pass, a block keeps its two LayerNorms' inputs in 32 bits, and in the working
+    # precision their outputs, the queries, keys and values, the attention's result and the MLP's
+    # hidden layer, before and after GELU. The pass itself needs room for about two more blocks.
+    block = (c.patches + c.rank) * c.dim * (8 + (7 + 2 * c.mlp_ratio) * number)
+    learning = [each for each in model.blocks if training and each.norm1.weight.requires_grad]
+    each_image = (len(learning) + 2) * block
+    # Autocast copies every weight, and one that learns has a gradient and Adam's two averages.
+    fixed = sum(p.numel() * (2 + 12 * p.requires_grad) for p in model.parameters())
+    fixed += wanted * 3 * c.image_size**2 * 4  # the whole batch's pixels
+
+    free = CPU_MEMORY + fixed
+    if machine.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(machine.device)[0] - 0.5e9  # CUDA's libraries take some.
+    most = max(1, int(0.9 * (free - fixed) / each_image))  # Some is lost between allocations.
+    return math.ceil(wanted / math.ceil(wanted / most))
+
+
 def pick_workers(workers: int | None, device: torch.device) -> int:
     """Processes for each loader. On a CPU they would only take cores from the model."""
     if workers is not None:
         return workers
     if device.type == "cpu":
         return 0
-    # A cluster's job may use only some of the machine's cores.
+    # A cluster's job may use only some of the machine's cores, and a grid's runs share those.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    share = max(1, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     # A forked worker shares our memory. Any other imports its own PyTorch, at about 400 MB.
     method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
-    return min(cores or 1, 8 if method == "fork" else 2)
+    return min(share, 32 if method == "fork" else 4)

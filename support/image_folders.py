@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from support.console import note, some
-from support.errors import UserError
+from support.errors import InputError
 from support.photo_files import SUFFIXES
 
 TRAIN_WORDS = ("train", "training", "trainval")
@@ -47,7 +47,7 @@ def walk(folder: Path, above: dict[str, Path] | None = None) -> Iterator[Path]:
     """The files in and below a folder, in order."""
     above = dict(above or {})  # the folders on the way here, by their real paths
     if (first := above.setdefault(os.path.realpath(folder), folder)) != folder:
-        raise UserError(f"{folder} is {first} again, through a link. Remove the link.")
+        raise InputError(f"{folder} is {first} again, through a link. Remove the link.")
     for entry in entries(folder):
         if entry.is_dir():
             yield from walk(folder / entry.name, above)
@@ -84,7 +84,7 @@ def find_photos(arguments: list[str]) -> list[str]:
                 note(f"{path} holds no photos.")
             names += map(str, found)
     if not names:
-        raise UserError("there are no photos to classify.")
+        raise InputError("there are no photos to classify.")
     return names
 
 
@@ -104,7 +104,7 @@ def class_folders(folder: Path, root: Path) -> Rows:
     photos = [(path, path.parts[len(folder.parts) :]) for path in list_images(folder)]
     rows = [row(path, root, text(parts[0])) for path, parts in photos if len(parts) > 1]
     if not rows:
-        raise UserError(
+        raise InputError(
             f"{folder} has no class folders with images, like {folder / 'gull' / '1.jpg'}."
             + csv_advice(root)
         )
@@ -188,7 +188,7 @@ def read_folder(root: Path) -> tuple[Rows, Rows]:
     paired = len(trains) == 1 and any(role(path)[1] == role(trains[0])[1] for path in tests)
     if not paired and (len(trains) != 1 or tests or others):
         split = (trains + tests)[0]
-        raise UserError(
+        raise InputError(
             f"{split} looks like a split, not a class, but {root} holds "
             f"{', '.join(path.name for path in subfolders(root)[:6])}. Name one split train and "
             f"one test, or give --dataset {split}. If it is a class, rename it." + csv_advice(root)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from support.errors import UserError
+from support.errors import InputError
 
 with suppress(ImportError):
     import pillow_heif
@@ -41,4 +41,4 @@ def decode(path: str | Path, at_least: float | None = None) -> Image.Image:
             problem = "is empty, cut short or in a format that can't be read. Replace or remove it."
     if is_heic and "HEIF" not in Image.OPEN:
         problem = "is a HEIC photo, which needs: pip install pillow-heif"
-    raise UserError(f"{path} {problem}")
+    raise InputError(f"{path} {problem}")

@@ -1,16 +1,13 @@
-"""A model's predictions for single photos, as text, JSON and CSV."""
+"""A model's predictions for single photos, as captions and as rows of a CSV file."""
 
-import json
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from support.console import show
-from support.errors import UserError
-from support.files import write_csv
+from support.errors import InputError
+from support.tables import write_csv
 
 Guesses = list[tuple[str, float]]  # classes with their probabilities, best first
 
@@ -18,10 +15,10 @@ Guesses = list[tuple[str, float]]  # classes with their probabilities, best firs
 def check_csv(path: Path) -> None:
     """Find out before the work whether we may write this file."""
     if path.exists() and path.suffix.lower() != ".csv":
-        raise UserError(f"--csv would overwrite {path}. Give a name that ends in .csv.")
+        raise InputError(f"--csv would overwrite {path}. Give a name that ends in .csv.")
     in_a_run = path.resolve().with_name("metrics.jsonl").exists()
     if in_a_run and path.resolve().name.lower() == "predictions.csv":
-        raise UserError(f"{path} is a run's own record. Give --csv another name.")
+        raise InputError(f"{path} is a run's own record. Give --csv another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=path.parent).close()
 
@@ -29,7 +26,7 @@ def check_csv(path: Path) -> None:
 def finite(logits: Tensor) -> Tensor:
     """The logits on the CPU. We refuse NaNs, among which `argmax` would still pick a class."""
     if not (logits := logits.cpu()).isfinite().all():
-        raise UserError(
+        raise InputError(
             "the model's outputs are not finite. Evaluate it with --precision float32, or start a "
             "new run with that or a lower --lr."
         )
@@ -60,29 +57,8 @@ def write_predictions(
     path: Path, logits: Tensor, names: list[str], labels: list[int], classes: list[str], top: int
 ) -> None:
     """A row for each labelled image, with its true class and whether the model was right."""
-    rows: list[list[Any]] = [["image", "label", *columns(top), "correct"]]
+    rows: list[list[Any]] = [["image", "label", *columns(min(top, len(classes))), "correct"]]
     for name, label, row in zip(names, labels, logits, strict=True):
         guesses = best(row, classes, top)
         rows.append([name, classes[label], *cells(guesses), int(guesses[0][0] == classes[label])])
     write_csv(path, rows)
-
-
-def report_labels(
-    answers: Iterable[tuple[str, Guesses]], top: int, csv: Path | None, as_json: bool
-) -> int:
-    """Print each photo's answer as it comes, and return how many there were."""
-    rows = [["image", *columns(top)]]
-    show("[" if as_json else "", end="")
-    for name, guesses in answers:
-        text = f"{name}: " + ", ".join(f"{label} ({p:.1%})" for label, p in guesses) + "\n"
-        if as_json:
-            ranked = [{"label": label, "probability": p} for label, p in guesses]
-            answer = {"path": name, **ranked[0]} | ({"top": ranked} if top > 1 else {})
-            text = (", " if len(rows) > 1 else "") + json.dumps(answer)
-        if not show(text, end="") and not csv:
-            raise SystemExit  # The pipe is closed and there is no file to write, so we can stop.
-        rows.append([name, *cells(guesses)])
-    show("]\n" if as_json else "", end="")
-    if csv:
-        write_csv(csv, rows)
-    return len(rows) - 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from support.console import note
-from support.errors import UserError
+from support.errors import InputError
 
 TIMM = {  # the width and the heads of timm's sizes
     "tiny": (192, 3),
@@ -35,7 +35,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend or remove it.") from error
+        raise InputError(f"{path} is not valid JSON ({error}). Mend or remove it.") from error
     return {key: value for key, value in content.items() if value is not None}
 
 
@@ -59,7 +59,7 @@ def read_configs(folder: Path) -> tuple[dict[str, Any], Pixels]:
         sides = set(re.findall(r"\d+", str(value))[-2:])
         oblong = key in ("image_size", "img_size", "input_size") and len(sides) > 1
         if swapped or oblong or (key == "architecture" and "gelu" in architecture):
-            raise UserError(
+            raise InputError(
                 f"{folder / 'config.json'} has {key} {value}, and only a plain ViT with GELU and "
                 "square images fits. Use other weights."
             )
@@ -78,7 +78,7 @@ def pixel_range(folder: Path, timm: dict[str, Any]) -> Pixels:
         mean, std = (np.broadcast_to(np.array(each, float), 3) / (255 * factor) for each in stated)
         if np.isfinite([mean, std]).all() and (std > 0).all():
             return mean.tolist(), std.tolist()
-    raise UserError(
+    raise InputError(
         f"the config files in {folder} give image_mean {stated[0]}, image_std {stated[1]} and "
         f"rescale_factor {factor}. Give numbers for all three, for red, green and blue."
     )
@@ -88,7 +88,7 @@ def check_stated(source: str, measured: dict[str, Any], stated: dict[str, Any]) 
     """A config file that contradicts the tensors must belong to other weights."""
     for name, value in measured.items():
         if stated.get(name, value) not in (value, [value, value]):  # A patch has two sides.
-            raise UserError(
+            raise InputError(
                 f"{source} has {name} {value}, but the config.json beside it says {stated[name]}. "
                 "Put the weights in a folder of their own, with their own config files."
             )
@@ -104,22 +104,20 @@ def note_guesses(
         note(f"{source} has no config file that tells us, so we assume {', '.join(guesses)}.")
 
 
-def complete_shape(
-    source: str, known: dict[str, Any], asked: dict[str, Any], usual: dict[str, Any]
-) -> dict[str, Any]:
+def complete_shape(source: str, known: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
     """The shape that is `known` of some weights, completed by what the user has `asked` for, and
-    then by the `usual` shape. Asking for something that contradicts the weights is an error."""
+    then by ViT-B/16's. Asking for something that contradicts the weights is an error."""
     for name, value in known.items():
         # Any norm_eps fits, so the user may choose another. The usual one is not such a choice.
-        chosen = name == "norm_eps" and asked.get(name) != usual[name]
+        chosen = name == "norm_eps" and asked.get(name) != BASE[name]
         if asked.get(name, value) != value and not chosen:
-            raise UserError(
+            raise InputError(
                 f"the {source} weights have {name} {value}, not {asked[name]}, so they "
                 "don't fit. Leave that setting out, or use other --weights."
             )
-    shape = known | {name: asked[name] for name in usual if name in asked}
-    if known and "heads" not in shape:
+    shape = known | {name: asked[name] for name in BASE if name in asked}
+    if "heads" not in shape:
         if shape["dim"] % 64:
-            raise UserError(f"nothing says how many heads {source} has. Give --heads.")
+            raise InputError(f"nothing says how many heads {source} has. Give --heads.")
         shape["heads"] = shape["dim"] // 64  # Nearly every published ViT has 64 numbers a head.
-    return usual | shape
+    return BASE | shape

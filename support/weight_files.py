@@ -15,9 +15,8 @@ from torch import Tensor
 
 from support.console import say
 from support.download import download
-from support.errors import UserError
-from support.files import user_path
-from support.hashes import hash_file, hash_of
+from support.errors import InputError
+from support.files import hash_file, hash_of, user_path
 
 # PAPER-SILENT: which ImageNet-21k weights. `in21k` is the ViT authors' own. The paper used timm,
 # whose default is the later `augreg`.
@@ -70,7 +69,7 @@ def check_new(path: Path) -> None:
     if path.exists():
         raise FileExistsError(f"{path} exists. Remove it, or choose another --out.")
     if path.suffix.lower() in (".safetensors", ".npz"):
-        raise UserError(f"we write PyTorch's format, not {path.suffix}. End --out in .pt.")
+        raise InputError(f"we write PyTorch's format, not {path.suffix}. End --out in .pt.")
 
 
 def unwrapped(content: dict[str, Any], path: Path) -> dict[str, Tensor]:
@@ -81,11 +80,11 @@ def unwrapped(content: dict[str, Any], path: Path) -> dict[str, Tensor]:
     tensors = {}
     for name, tensor in content.items():
         if not isinstance(tensor, Tensor):
-            raise UserError(f"{path} is not a state dict: its {name} is not a tensor.")
+            raise InputError(f"{path} is not a state dict: its {name} is not a tensor.")
         name = re.sub(r"\bblocks\.\d+\.(?=\d)", "blocks.", name)  # DINOv2 may group its blocks.
         tensors[re.sub(PREFIXES, "", name)] = tensor.detach()
     if len(tensors) != len(content):
-        raise UserError(f"{path} holds more than one model. Save the one you want by itself.")
+        raise InputError(f"{path} holds more than one model. Save the one you want by itself.")
     return tensors
 
 
@@ -103,7 +102,7 @@ def read_file(path: Path) -> dict[str, Any]:
             content = torch.load(path, map_location="cpu", weights_only=True)
         return content if isinstance(content, dict) else dict(content)
     except Exception as error:  # What a broken file raises depends on where it broke.
-        raise UserError(
+        raise InputError(
             f"{path} is damaged, or is not a .safetensors, .npz, .pt or .bin file that holds only "
             "tensors and plain values."
         ) from error

@@ -16,12 +16,16 @@ from PIL import Image
 import data
 import evaluate
 import train
-from support import commands, download, weight_files
-from support.flags import given
+from support import download, weight_files
+from support.flags import as_flags
 from support.hardware import Machine
 from support.shapes import draw_shape
 from svdvit import Config, SVDViT
-from workflow import defaults
+from workflow import starting
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each process has a core, and so do its children.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 ROOT = Path(__file__).parent.parent
 CPU = Machine(torch.device("cpu"), "float32")
@@ -44,6 +48,7 @@ RECIPE = {
     "crop": 0.875,
     "min_steps": 0,
     "epochs": 2,
+    "save_every": 1,
     "batch_size": 8,
     "lr": 3e-3,
     "device": "cpu",
@@ -84,7 +89,7 @@ def birds(*roots, count=10):
 
 
 def flags(dataset, out, **changes):
-    return commands.flags({**RECIPE, "dataset": dataset, "out": out, **changes})
+    return as_flags({**RECIPE, "dataset": dataset, "out": out, **changes})
 
 
 def run(dataset, out, **changes):
@@ -92,17 +97,18 @@ def run(dataset, out, **changes):
 
 
 def plan(argv):
-    return defaults.decide(train.Settings, given(train.Settings, argv, {}))
+    """The settings of the new run that these flags ask for, and what it starts from."""
+    return starting.new(starting.read_flags(argv))
 
 
 def parse(argv):
-    """The settings of the new run that these flags ask for."""
-    return train.Settings(**plan(argv).values)
+    return plan(argv)[0]
 
 
 def first_model(argv, classes="abc"):
     """The model that such a run starts from."""
-    return train.new_model(plan(argv), labelled(range(len(classes)), classes))
+    s, start = plan(argv)
+    return train.new_model(s, start.weights, labelled(range(len(classes)), classes))
 
 
 def stop_at(monkeypatch, when, error):
@@ -144,7 +150,7 @@ def held_out(out):
 def as_version_1(checkpoint):
     saved = torch.load(checkpoint)
     del saved["hashes"], saved["learned"], saved["origin"], saved["held_out"]["left_out"]
-    del saved["signatures"], saved["chosen"]
+    del saved["signatures"], saved["chosen"], saved["temperature"]
     torch.save(saved | {"version": 1}, checkpoint)
 
 

@@ -44,7 +44,7 @@ def test_rsvd_is_as_accurate_as_pytorchs():
 def test_both_loaders_are_timed_on_the_same_crops(monkeypatch):
     batches = []
     monkeypatch.setattr(benchmark, "CASES", [((80, 60), 4, 3)])
-    monkeypatch.setattr(torch, "stack", lambda tensors: batches.append(torch.cat(tensors)))
+    monkeypatch.setattr(benchmark, "_load", lambda *a, f=benchmark._load: batches.append(f(*a)))
     assert len(benchmark._loaders(rounds=1, image_size=32).splitlines()) == 4
     theirs, ours = batches[4:6]  # the first round with random crops
     assert (theirs - ours).abs().max() < 0.02 < (theirs - batches[6]).abs().max()

@@ -63,7 +63,7 @@ def test_from_a_wheel_beside_another_evaluate():
     commands, packages = install(next(Path().glob("*.whl")))
     claimed = {p.stem for p in packages.iterdir() if p.suffix in ("", ".py")} - {"__pycache__"}
     assert claimed == {"rsvd", "svdvit", "weights_convert", "svdvit_scripts"}
-    for name in ("evaluate", "data", "train", "support", "workflow"):
+    for name in ("evaluate", "data", "train", "support", "workflow", "own_photos"):
         (packages / name).mkdir()
         (packages / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
 

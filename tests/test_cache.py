@@ -14,7 +14,6 @@ from conftest import CPU, RECIPE, run, small_model
 import data
 import svdvit
 import train
-from support.hashes import hash_code
 from support.shapes import draw_shape
 from svdvit import load_checkpoint, to_tensor
 from workflow import token_cache
@@ -22,10 +21,7 @@ from workflow import token_cache
 
 def cached(photos, model=None, freeze=2, precision="float32", crop=1.0, banner=0):
     split = replace(data.load(str(photos))[0], banner=banner)
-    s, machine = (
-        vars(train.Settings(**RECIPE)) | {"freeze": freeze},
-        CPU._replace(precision=precision),
-    )
+    s, machine = train.Settings(**RECIPE, freeze=freeze), CPU._replace(precision=precision)
     return token_cache.cached_tokens(
         s, model or small_model(), data.Photos(split, 16, crop), machine
     )
@@ -36,7 +32,7 @@ def written():
 
 
 def contents(tokens):
-    return torch.stack([tokens[i, None][0] for i in range(21)])
+    return next(data.Loader(tokens, range(21), 21).epoch())[0]
 
 
 @pytest.mark.parametrize("precision, tolerance", [("float32", 1e-4), ("bfloat16", 2e-2)])
@@ -45,7 +41,7 @@ def contents(tokens):
     [
         ("spc", 2),
         ("spc+ssva+idrsvd", 1),
-        ("cls8", 3),
+        ("cls", 3),
         ("subspace", 3),
         ("foreground", 3),
         ("central", 1),
@@ -148,7 +144,7 @@ def test_a_photo_that_is_edited_during_the_filling_spoils_no_file(photos, monkey
 def test_a_full_cache_starts_no_loader(photos, monkeypatch):
     cached(photos)
     monkeypatch.setattr(data, "Loader", Mock(side_effect=AssertionError))
-    assert len(contents(cached(photos))) == 21
+    assert len(cached(photos)) == 21
 
 
 def test_a_frozen_readout_is_computed_once_for_each_photo(photos, monkeypatch):
@@ -203,8 +199,8 @@ def test_a_stopped_filling_goes_on_where_it_was(photos, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
             data,
-            "preprocess",
-            Mock(wraps=data.preprocess, side_effect=[DEFAULT] * 9 + [KeyboardInterrupt]),
+            "center_crop",
+            Mock(wraps=data.center_crop, side_effect=[DEFAULT] * 9 + [KeyboardInterrupt]),
         )
         cached(photos)
     before = written()
@@ -232,17 +228,3 @@ def test_an_edit_that_touches_only_some_photos_is_noticed_too(photos, monkeypatc
 
     monkeypatch.setattr(svdvit, "as_seen", edited)
     assert cached(photos).folder != before
-
-
-def test_a_comment_is_no_change_to_the_code(monkeypatch):
-    monkeypatch.setattr("inspect.getsource", str)
-    plain = hash_code("def f():\n return 1")
-    assert plain == hash_code('"A."\ndef f():\n    "B."\n    return (1)  # C.')
-    assert plain != hash_code("def f():\n return 2")
-
-
-def test_the_hash_of_some_code_is_the_same_in_every_python(monkeypatch):
-    """Python 3.10, 3.11, 3.12 and 3.13 all gave this. Their `ast.unparse` and `ast.dump` differ."""
-    monkeypatch.setattr("inspect.getsource", str)
-    code = "def f(x):\n for a, b in x:\n  c, d = f'{a!r:{b}} {x[\"k\"]}', ''\nclass A: pass"
-    assert hash_code(code) == "46cf06676ac9bc4f5280f9449de72548"

@@ -11,9 +11,9 @@ from PIL import Image, ImageCms, ImageOps
 from torchvision import transforms
 
 import data
-from support.hashes import hash_of
+from support.files import hash_of
 from support.shapes import draw_shape
-from svdvit import center_crop, load_checkpoint, preprocess, to_tensor
+from svdvit import center_crop, load_checkpoint, preprocess, scale_pixels, to_tensor
 
 ORANGE = (255, 128, 0)
 NEEDS_AVIF = pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="old Pillow")
@@ -150,7 +150,7 @@ def test_preprocess_turns_a_photo_once_as_pillow_does(orientation, name):
     expected = to_tensor(center_crop(ImageOps.exif_transpose(Image.open(name)), 16, 0.9))
     photos = data.Photos(data.Split([Path(name)], [0], [], [name]), 16, 0.9)
     assert preprocess(Image.open(name), 16, 0.9).equal(expected)
-    assert photos[0, None][0].equal(expected)
+    assert next(data.Loader(photos, [0], 1).epoch())[0][0].equal(expected)
 
 
 @pytest.mark.parametrize("augment, decoded", [(False, (750, 600)), (True, (1500, 1200))])
@@ -167,16 +167,17 @@ def test_a_large_jpeg_is_decoded_small_but_never_too_small(augment, decoded, mon
     reduced = photos[0, 1][0]
     monkeypatch.setattr(data, "read_image", lambda path, _: read(path))
     assert sizes == [decoded] and read("a.jpg").size == (3000, 2400)
-    assert augment or (reduced - photos[0, 1][0]).abs().mean() < 0.02
+    assert augment or (reduced.float() - photos[0, 1][0]).abs().mean() < 2.5
 
 
+@pytest.mark.parametrize("min_crop", [0.08, 0.6])
 @pytest.mark.parametrize("seed", range(6))
-def test_the_random_crop_matches_torchvision(seed):
+def test_the_random_crop_matches_torchvision(seed, min_crop):
     split = data.load("shapes")[0]
-    steps = [transforms.RandomResizedCrop(16), transforms.RandomHorizontalFlip()]
+    steps = [transforms.RandomResizedCrop(16, (min_crop, 1)), transforms.RandomHorizontalFlip()]
     torch.manual_seed(seed)
     expected = to_tensor(transforms.Compose(steps)(split.picture(0)))
-    found = data.Photos(split, 16, 1, augment=True)[0, seed][0]
+    found = scale_pixels(data.Photos(split, 16, 1, True, min_crop)[0, seed][0])
     torch.testing.assert_close(found, expected, atol=2.01 / 127.5, rtol=0)
 
 
@@ -254,5 +255,5 @@ def test_reduced_decoding_hardly_moves_a_probability(checkpoint, number):
     model = load_checkpoint(checkpoint)[0]
     draw_shape(number)[0].resize((4000, 3000), Image.Resampling.BICUBIC).save("a.jpg", quality=90)
     reduced = data.Photos(data.Split([Path("a.jpg")], [0], [], ["a"]), 16, model.crop)[0, None][0]
-    both = torch.stack([reduced, model.preprocess(Image.open("a.jpg"))])
+    both = torch.stack([scale_pixels(reduced), model.preprocess(Image.open("a.jpg"))])
     assert 0 < model(both).softmax(1).diff(dim=0).abs().max() < 0.01

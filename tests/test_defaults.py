@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw
 
 import data
 import train
-from support import commands
-from svdvit import VARIANTS, load_checkpoint
+from support.flags import as_flags
+from svdvit import VARIANTS, load_checkpoint, scale_pixels
 from train import Settings
 from workflow import defaults, token_cache
 
@@ -44,11 +44,15 @@ def test_the_papers_data_and_variants_get_exactly_its_recipe(dataset, variant):
     ],
 )
 def test_naming_a_folders_default_changes_nothing(named):
-    bare, same = plan(["--dataset", "photos"]), plan(["--dataset", "photos", *named.split()])
-    assert (bare.values, bare.fallback.values) == (same.values, same.fallback.values)
-    half = "--dataset photos --variant whitened --whitened-share 0.5"
-    assert bare.values == plan(half.split()).values
-    assert bare.fallback.values == plan(["--dataset", "photos", "--variant", "cls"]).values
+    def choices(*more):
+        s, start = plan(["--dataset", "photos", *more])
+        given = [defaults.as_choice(start.given, variant) for variant in ("whitened", "cls")]
+        return s, *(Settings(**defaults.merge(each, start.weights)) for each in given)
+
+    _, wide, plain = bare = choices()
+    assert choices(*named.split()) == bare
+    assert wide == parse(["--dataset", "photos", "--variant=whitened", "--whitened-share=0.5"])
+    assert plain == parse(["--dataset", "photos", "--variant", "cls"])
 
 
 @pytest.mark.parametrize("named", ["--variant spc", "--layer 9", "--freeze 2", "--image-size 112"])
@@ -76,7 +80,6 @@ def test_freezing_past_the_pooling_is_the_same_run_as_freezing_up_to_it(dataset)
         parse(f"--dataset {dataset} --variant spc --freeze {n}".split()) for n in (12, 11)
     )
     assert past == up_to and past.head_lr == 2e-3
-    assert Settings(layer=11, freeze=12).freeze == 11
 
 
 @pytest.mark.parametrize("recipe", ["", "--config configs/laptop.yaml", "--warmup-epochs 8"])
@@ -105,13 +108,13 @@ def test_a_pooling_is_never_at_the_last_layer_unless_it_is_named(photos, variant
 def test_an_earlier_run_brings_its_recipe_but_not_its_data_seed_or_machine(photos):
     recipe = {"variant": "whitened", "freeze": 3, "crop": 0.7, "head_lr": 0.05, "min_steps": 9}
     run(photos, "first", **recipe, seed=5, split_seed=6, workers=0)
-    s = parse(["--weights", "first"])
+    s = parse(["--weights", "first", "--dataset", "cub"])
     assert vars(s).items() >= (recipe | {"epochs": 2, "lr": 3e-3, "augment": True}).items()
     assert (s.dataset, s.seed, s.split_seed, s.device, s.workers) == ("cub", 0, 0, "auto", None)
     assert values("--weights first --variant cls", "head_lr label_smoothing epochs") == [0.05, 0, 2]
     Path("mine.yaml").write_text("epochs: 7")
     names = "variant image_size freeze crop lr epochs stop_gradient"
-    assert values("--weights first --config mine.yaml", names) == [
+    assert values("--weights first --config mine.yaml --dataset cub", names) == [
         "whitened",
         16,
         0,
@@ -130,13 +133,13 @@ def test_a_new_variant_gets_its_own_rate_over_an_earlier_runs(checkpoint):
     ]
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_what_the_variant_chose_for_an_earlier_run_is_chosen_afresh(photos, version):
     run(photos, "first", variant="whitened", freeze=3)
+    saved = torch.load("first/ckpt.pt") | {"version": version}
     if version == 3:
-        saved = torch.load("first/ckpt.pt")
         del saved["chosen"], saved["origin"]["command"]
-        torch.save(saved, "first/ckpt.pt")
+    torch.save(saved, "first/ckpt.pt")
     names = "head_lr label_smoothing stop_gradient"
     assert values("--weights first", names) == [2e-2, 0.3, True]
     assert values("--weights first --freeze 0", names) == [2e-2, 0.3, False]
@@ -151,10 +154,9 @@ def test_a_small_folder_gets_its_steps(photos, monkeypatch):
 
 
 def test_a_readout_leans_on_cls_only_where_photos_are_few(photos):
-    line = commands.flags({**SMALL, "weights": "none", "variant": "whitened", "freeze": 3})
+    line = as_flags({**SMALL, "weights": "none", "variant": "whitened", "freeze": 3})
     for count, expected in (5, 0.25), (20, 1), (99, 1):
-        learn = data.Split([0] * 2 * count, [0, 1] * count, ["a", "b"], [])
-        assert train.new_model(plan(line), learn).config.patch_weight == expected
+        assert parse(line).model_config(2, 2 * count).patch_weight == expected
     assert (
         first_model([*line, "--patch-weight", "0.5", "--enough-photos", "0"]).config.patch_weight
         == 0.5
@@ -185,7 +187,7 @@ def test_no_crop_or_mirror_spoils_a_folders_labels(draw, classes, old):
         for i in range(40):
             draw(name, i).save(f"set/{name}/{i}.png")
     recipe = {**SMALL, "weights": "none", "variant": "cls", "dataset": "set", "lr": 3e-3}
-    line = commands.flags(recipe | {"epochs": 15, "batch_size": 8, "find_versions": False})
+    line = as_flags(recipe | {"epochs": 15, "batch_size": 8, "find_versions": False})
     right, spoiled = (train.run([*line, *more]) for more in ([], [old]))
     losses = [load_checkpoint(each["out"])[1]["history"][-1]["loss"] for each in (right, spoiled)]
     assert right["top1"] == 100 and losses[0] < 0.2 and losses[1] > 0.5
@@ -193,7 +195,7 @@ def test_no_crop_or_mirror_spoils_a_folders_labels(draw, classes, old):
 
 def test_a_model_prepares_its_own_photos(photos):
     run(photos, "run", crop=0.6)
-    expected = data.Photos(data.load(str(photos))[0], 16, 0.6)[0, None][0]
+    expected = scale_pixels(data.Photos(data.load(str(photos))[0], 16, 0.6)[0, None][0])
     assert load_checkpoint("run")[0].preprocess(Image.open(photos / "gull/0.png")).equal(expected)
 
 
@@ -243,7 +245,7 @@ def test_with_five_photos_a_class_it_is_never_the_worse_choice(food):
     s, model = parse(line), first_model([*line, *QUICK, "--variant", "cls"]).eval()
     both = []
     for split in data.load("set"):
-        cached = token_cache.cached_tokens(vars(s), model, data.Photos(split, 224, 0), CPU)
+        cached = token_cache.cached_tokens(s, model, data.Photos(split, 224, 0), CPU)
         tokens = torch.stack([cached[i, None][0] for i in range(len(split))])
         both.append((tokens, model.norm(tokens[:, 0]).detach(), torch.tensor(split.labels)))
     (_, features, labels), (tokens, tested, truth) = both

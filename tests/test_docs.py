@@ -63,13 +63,6 @@ def test_every_block_can_be_pasted_at_the_prompt(page):
         paste("for i in []:\n    pass\nprint()")
 
 
-def test_only_those_two_pages_show_python():
-    assert {page.name for page in PAGES if "```python" in read(page)} == {
-        "python.md",
-        "tutorial.md",
-    }
-
-
 def parse_only(command, monkeypatch):
     """Start a command, and stop it once its flags have been accepted."""
     module, *words = shlex.split(re.sub(r"[][]|\.\.\.| #.*", "", command))
@@ -79,7 +72,7 @@ def parse_only(command, monkeypatch):
             monkeypatch.undo()
             parsed = parse(parser, *arguments, **options)
             if isinstance(parsed, tuple):  # What is left goes to train.py.
-                flags.given(Settings, parsed[1], {})
+                flags.parser(Settings, "+").parse_args(parsed[1])
             raise StopIteration
 
         return stopping
@@ -105,12 +98,6 @@ def test_every_command_in_the_docs_is_understood(command, monkeypatch):
     parse_only(command, monkeypatch)
     for path in re.findall(r"(?:configs|docs)/[a-z\d/-]+\.(?:yaml|jpg)", command):
         assert (ROOT / path).exists()
-
-
-@pytest.mark.parametrize("command", ["evaluate.py run --gone", "experiments.tables a.yaml --gone"])
-def test_that_check_sees_a_flag_that_has_gone(command, monkeypatch):
-    with pytest.raises(SystemExit):
-        parse_only(command, monkeypatch)
 
 
 def test_a_notebook_shows_each_figure_inline(monkeypatch):

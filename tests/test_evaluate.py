@@ -24,10 +24,10 @@ from PIL import Image, ImageOps
 
 import data
 import evaluate
+from own_photos import labelling
 from support.scores import mistakes
 from support.shapes import draw_shape
 from svdvit import center_crop, load_checkpoint, preprocess, to_tensor
-from workflow import labelling
 
 
 def test_scores_by_hand():
@@ -118,7 +118,7 @@ def test_version_1_says_when_it_can_only_go_by_names(checkpoint, photos, capsys)
     as_version_1(checkpoint)
     evaluate.main([str(checkpoint), "--dataset", str(photos.rename("moved"))])
     said = capsys.readouterr().err
-    assert "by name alone" in said and "Scoring 3 images" in said and "not the other 18" in said
+    assert "by name alone" in said and "Scoring 3 images" in said and "3 of these 21" in said
 
 
 def test_renamed_training_photos_never_pass_for_test_photos(checkpoint, photos, capsys):

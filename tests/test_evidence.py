@@ -81,9 +81,8 @@ def test_the_sheet_shows_the_photo_and_each_sign_in_its_place():
     values[0, 0, 3], values[0, 2, 1] = 5, -5
     evidence_picture.draw(
         Path("a.png"),
-        [(torch.tensor([1.0, -1, -1]).view(3, 1, 1).expand(3, 16, 16), 0, "a")],
-        lambda *_: values,
-        lambda _: torch.ones(1, 16, dtype=torch.bool),
+        [(torch.tensor([255, 0, 0]).byte().view(3, 1, 1).expand(3, 16, 16), 0, "a")],
+        iter([(values[0], torch.arange(16))]),
     )
     pixels = np.asarray(Image.open("a.png"))[8 + 28 :: 56, 8 + 28 :: 56].astype(
         int

@@ -7,11 +7,15 @@ from conftest import parse, run, small_model
 from PIL import Image
 
 import evaluate
-from experiments import mask
+from experiments.foreground import to_mask
 from svdvit import center_prior, foreground_score, load_checkpoint
-from workflow.labelling import kept_patches
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def kept_patches(model, images):
+    numbers = model.selection.kept(model.tokens_after(images, model.config.layer)[:, 1:])
+    return torch.zeros(len(images), 16, dtype=torch.bool).scatter(1, numbers, True)
 
 
 def test_the_mask_finds_an_off_centre_object_despite_an_artifact():
@@ -21,7 +25,7 @@ def test_the_mask_finds_an_off_centre_object_despite_an_artifact():
     tokens = torch.randn(2, 32)[truth.flatten().long()] + 0.3 * torch.randn(196, 32) + 3
     tokens[0] = 1000 * torch.randn(32)
     for sign in (1, -1):
-        assert mask.to_mask(foreground_score(sign * tokens[None])[0], 14, 14).equal(truth)
+        assert to_mask(foreground_score(sign * tokens[None])[0], 14, 14).equal(truth)
 
 
 def test_a_blank_image_has_no_foreground():

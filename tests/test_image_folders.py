@@ -12,8 +12,6 @@ from PIL import Image
 
 import data
 import train
-from workflow import splits
-from workflow.leakage import Learned
 
 
 def test_litter_is_neither_class_nor_image(photos):
@@ -138,7 +136,7 @@ def test_an_unlabelled_test_folder_gives_way(capsys):
     train.main(flags("set", "run"))
     said = capsys.readouterr().err
     assert "class folders" in said
-    assert f"scoring 4: those in {Path('set/valid')}" in said and "(gull, tern)" in said
+    assert "Scoring 4 images, such as valid/" in said and "(gull, tern)" in said
 
 
 def test_photos_in_no_class_are_counted(capsys):
@@ -176,7 +174,7 @@ def test_listing_and_splitting_grow_linearly():
             began = time.process_time()
             split = data.load(str(classes))[0]
             split.hashes = split.names
-            splits.hold_out(split, 0.2, 0, Learned(), {})
+            data.hold_out(split, 0.2, 0, set(), {})
             times.append(time.process_time() - began)
         return min(times)
 

@@ -30,7 +30,10 @@ def assert_logits(folder, release, name, tolerance, scale=1):
     "release, name", [*FINISHED, *((release, "half") for release in make.RUNS)]
 )
 def test_its_checkpoints_give_the_same_logits(release, name):
-    assert load_checkpoint(kept(release, name))[1]["version"] == {1: 1, 2: 2, 3: 2, 4: 3}[release]
+    assert (
+        load_checkpoint(kept(release, name))[1]["version"]
+        == {1: 1, 2: 2, 3: 2, 4: 3, 5: 4}[release]
+    )
     assert_logits(kept(release, name), release, name, 1e-5)
 
 

@@ -76,6 +76,14 @@ def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
         assert len(plot.convert("RGB").getcolors(10**6)) > 10
 
 
+@pytest.mark.parametrize("figure, verdict", [(86.74, "+2.24, inside"), (42.18, "-42.32, outside")])
+def test_the_papers_difference_stands_beside_ours(figure, verdict):
+    plain = record("cls", 0, "10" * 50) | {"paper": 84.5}
+    spc = record("spc", 0, "01" * 5 + "10" * 45) | {"paper": figure}
+    assert rows([plain, spc])[1]["paper inside"] == str("inside" in verdict)
+    assert f"| {verdict} our interval |" in Path("r.md").read_text("utf-8")
+
+
 def test_a_pair_that_is_compared_both_ways_counts_once():
     both = [record("mean", 0, "1" * 20), record("spc", 0, "0" * 19 + "1")]
     found = rows([each | {"baseline": True} for each in both])

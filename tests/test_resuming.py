@@ -73,10 +73,9 @@ def test_each_command_resumes_its_own_run(photos):
     Path("runs/photos-spc-2-run3").mkdir()  # an aborted start
     assert run(photos, None, lr=0.01, resume=True)["out"] == first
     assert run(photos, None, lr=0.02, resume=True)["out"] == second
-    assert run(photos, None, lr=0.03, resume=True)["out"].endswith("run4")
-    assert run(make_photos(Path("other/photos"), count=5), None, lr=0.01, resume=True)[
-        "out"
-    ].endswith("run5")
+    assert run(photos, None, lr=0.03)["out"].endswith("run4")
+    elsewhere = make_photos(Path("other/photos"), count=5)
+    assert first in fails(train.main, *flags(elsewhere, None, lr=0.01, resume=True))
 
 
 def test_a_run_whose_freeze_stopped_at_the_pooling_resumes_with_its_command(photos):
@@ -97,7 +96,7 @@ def test_resume_tells_runs_apart_by_their_weights_files(checkpoint, photos):
     run(photos, "other", seed=1)
     first, _ = (run(photos, None, weights=name)["out"] for name in ("run", "other"))
     assert run(photos, None, weights="run", resume=True)["out"] == first
-    assert "no weights file" in fails(train.main, *flags(photos, None, weights="typo", resume=True))
+    assert first in fails(train.main, *flags(photos, None, weights="typo", resume=True))
 
 
 def test_a_file_system_without_locks_still_takes_a_run(photos, monkeypatch):
@@ -129,7 +128,7 @@ def test_with_a_data_set_it_says_that_it_starts_afresh(photos, capsys):
     assert run(photos, "new", resume=True)["count"] == 3 and "afresh" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("lost", [[], ["photos.json", "origin.json", "metrics.jsonl"]])
+@pytest.mark.parametrize("lost", [[], ["photos.json", "origin.json"]])
 @pytest.mark.parametrize("by", ["its folder", "its command"])
 def test_a_run_that_stopped_before_its_first_checkpoint_starts_again(photos, lost, by):
     interrupted(flags(photos, "run"), 1)
@@ -150,21 +149,15 @@ def test_resume_takes_the_run_that_this_very_command_began(photos, other):
 def test_it_stops_at_an_unfinished_run_that_another_command_began(photos):
     interrupted(flags(photos, None, seed=1), 4)
     assert "run1" in fails(train.main, *flags(photos, None, resume=True))
-    run(photos, None, seed=1, resume=True)
-    assert run(photos, None, resume=True)["out"].endswith("run2")
+    assert run(photos, None, seed=1, resume=True)["out"].endswith("run1")
 
 
-def test_an_older_releases_run_is_found_unless_there_is_doubt(photos):
-    def as_an_older_release(**changes):
-        out = Path(run(photos, None, **changes)["out"])
-        (out / "origin.json").write_text("{}")
-        torch.save(torch.load(out / "ckpt.pt") | {"origin": {}}, out / "ckpt.pt")
-
-    as_an_older_release()
-    assert train.run(["--dataset", "photos", "--resume"])["out"].endswith("run1")
-    as_an_older_release(val_fraction=0.3)
-    message = fails(train.main, "--dataset", "photos", "--resume")
-    assert "run1" in message and "run2" in message
+def test_an_older_releases_run_is_listed_and_resumes_by_its_name(photos):
+    out = Path(run(photos, None)["out"])
+    (out / "origin.json").write_text("{}")
+    torch.save(torch.load(out / "ckpt.pt") | {"origin": {}}, out / "ckpt.pt")
+    assert str(out) in fails(train.main, "--dataset", "photos", "--resume")
+    assert train.run(["--out", str(out), "--resume"])["count"] == 3
 
 
 def test_more_epochs_get_the_advice_that_works(checkpoint, photos):
@@ -189,7 +182,7 @@ def test_naming_a_recipe_makes_another_command(checkpoint):
     Path("mine.yaml").write_text("epochs: 1")
     line = ["--dataset", "photos", "--weights", "run"]
     first = train.run([*line, "--config", "mine.yaml"])["out"]
-    assert train.run([*line, "--epochs", "1", "--resume"])["out"] != first
+    assert first in fails(train.main, *line, "--epochs", "1", "--resume")
 
 
 def test_a_users_copy_of_a_runs_settings_is_not_overwritten(checkpoint):

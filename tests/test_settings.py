@@ -5,8 +5,10 @@ import pytest
 from conftest import ROOT, fails, first_model, parse, run
 
 import train
-from support import commands, flags
+from support import flags
+from support.flags import as_flags
 from train import Settings
+from workflow import starting
 
 
 def test_the_defaults_are_the_papers_recipe():
@@ -104,6 +106,7 @@ def test_bad_yaml(text, cause):
         ("--label-smoothing 1", "label_smoothing"),
         ("--logit-adjustment -1", "logit_adjustment"),
         ("--crop -0.1", "crop"),
+        ("--min-crop 0", "min_crop"),
         ("--eval-every 0", "eval_every"),
         ("--heads 8", "in21k weights have heads 12"),
         ("--device tpu", "device"),
@@ -120,11 +123,11 @@ def test_bad_flags_stop_before_any_work(line, cause, tmp_path):
 
 def test_flags_round_trip():
     s = Settings(dataset="-my 'photos'", augment=False, head_lr=1e-7, squared=True)
-    assert Settings(**flags.given(Settings, commands.flags(asdict(s)), {})) == s
+    assert Settings(**starting.read_flags(as_flags(asdict(s)))) == s
 
 
 def test_help_explains_every_flag_with_its_default():
-    helps = {action.dest: action.help for action in flags.parser(Settings, {})._actions}
+    helps = {action.dest: action.help for action in flags.parser(Settings)._actions}
     for name, default in asdict(Settings()).items():
         explanation, _, shown = helps[name].partition(" (default: ")
         assert len(explanation) > 10 and shown.startswith(
@@ -150,19 +153,19 @@ def test_an_alias_of_a_value_still_works():
     assert parse(["--config", "a.yaml"]).head_lr == 0.5
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Mine(Settings):
     silent: int = 3
     share: float = 0.5  # up to 100%
 
 
 def test_a_field_needs_no_comment_to_become_a_flag():
-    assert flags.given(Mine, ["--silent", "4"], {}) == {"silent": 4}
-    assert "up to 100%" in flags.parser(Mine, {}).format_help()
+    assert flags.parser(Mine).parse_args(["--silent", "4"]).silent == "4"
+    assert "up to 100%" in flags.parser(Mine).format_help()
 
 
 def test_help_starts_with_what_most_runs_need():
-    groups = flags.parser(Settings, {})._action_groups[2:]
+    groups = flags.parser(Settings)._action_groups[2:]
     assert len(groups) == 8 and len(groups[0]._group_actions) == 8
     assert {"dataset", "out"} <= {action.dest for action in groups[0]._group_actions}
 

@@ -1,7 +1,7 @@
 """Which photos are learned from, held out and left out, so that no score is too high."""
 
+import random
 import shutil
-import tracemalloc
 from collections import Counter
 from pathlib import Path
 from unittest.mock import Mock
@@ -18,30 +18,29 @@ from conftest import (
     labelled,
     make_photos,
     noise_photos,
+    plan,
     rate,
     run,
 )
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 
 import data
 import train
-from support import near_duplicates
+from own_photos import leakage, versions
 from support.shapes import draw_shape
-from workflow import leakage, splits
-from workflow.leakage import Learned, without
 
 
 def split(dataset, **settings):
     """The names of the photos that a new run learns from, and of those that it sets aside."""
-    photos = splits.divide(vars(train.Settings(dataset=str(dataset), **settings)), None)
+    photos = train.choose_photos(*plan(flags(dataset, None, **settings)))
     return {"learn": photos.learn.names, "scored": photos.scored.names, **photos.record["held_out"]}
 
 
 def test_hold_out_is_stratified_and_seeded():
     photos = labelled([0] * 50 + [1] * 10 + [2] * 2 + [3], "abcd")
     photos.sources = list(range(63))
-    held, again, other = (splits.hold_out(photos, 0.2, seed, Learned(), {}) for seed in (0, 0, 1))
-    assert Counter(without(photos, {*photos.hashes} - held).labels) == {0: 10, 1: 2, 2: 1}
+    held, again, other = (data.hold_out(photos, 0.2, seed, set(), {}) for seed in (0, 0, 1))
+    assert Counter(photos.without({*photos.hashes} - held).labels) == {0: 10, 1: 2, 2: 1}
     assert held == again != other
 
 
@@ -113,15 +112,56 @@ def test_distinct_scans_that_look_alike_still_give_a_fifth():
     assert Counter(name[:4] for name in split("set")["test"]) == {"gull": 8, "tern": 8}
 
 
-@pytest.mark.slow
-def test_a_class_of_10_000_is_grouped_in_little_memory():
-    originals = np.random.default_rng(0).standard_normal((5000, 10, 192)).astype(np.float16)
-    photos = [*originals, *originals[:, ::-1]]  # Each has a twin, whose first view is its last.
-    tracemalloc.start()
-    numbers = near_duplicates.group_numbers(photos)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert numbers == [*range(5000)] * 2 and peak < 3e8
+def test_every_twin_is_found_in_a_class_that_is_far_larger_than_the_shortlist():
+    first = np.random.default_rng(0).standard_normal((1000, 30, 192)).astype(np.float16)
+    twins = first[:, ::-1] + 0.2 * first[:, 15:16].astype(np.float16)
+    twins[:, 3] = first[:, 0]  # It matches only once it is turned, but is roughly like it anyway.
+    twins[:, 0] = first[:, 0] + first[:, 1]
+    assert versions.originals([*first, *twins]) == [*range(1000)] * 2
+
+
+def write_digits(folder, count):
+    """Simple pictures, all distinct, and many of them nearly alike."""
+    Path(folder).mkdir(parents=True)
+    rng = random.Random(folder)
+    for i in range(count):
+        corners = [(7, 6), (21, 6), (16, 14), (12, 24)] if "7" in folder else [(14, 4), (14, 24)]
+        slant, picture = rng.gauss(0, 0.25), Image.new("L", (112, 112))
+        moved = [(x + slant * (14 - y) + rng.gauss(0, 1), y + rng.gauss(0, 1)) for x, y in corners]
+        ImageDraw.Draw(picture).line([(4 * x, 4 * y) for x, y in moved], 255, rng.randint(6, 14))
+        picture.reduce(4).save(f"{folder}/{i}.png")
+
+
+def test_the_distinct_pictures_of_a_crowded_class_are_kept():
+    for name in "17":
+        write_digits(f"set/train/{name}", 400)
+        write_digits(f"set/test/{name}", 100)
+    assert len(split("set")["learn"]) > 0.97 * 800
+    assert Counter(name[0] for name in split("set/train")["test"]) == {"1": 80, "7": 80}
+
+
+def test_a_straightened_photo_stays_with_its_original():
+    birds("first", count=20)
+    for path in Path("first").glob("*/*"):
+        (folder := Path("set", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        photo = Image.open(path)
+        photo.save(folder / f"{path.stem} old.jpg")
+        photo.rotate(5, Image.Resampling.BILINEAR).crop((5, 4, 91, 60)).save(
+            folder / f"{path.stem} new.jpg"
+        )
+    learn, test, _ = originals(split("set"))
+    assert (len(learn), len(test)) == (32, 8) and not learn & test
+
+
+def test_a_still_scene_stays_on_one_side():
+    birds("scenes", count=5)
+    for path in Path("scenes").glob("*/*"):
+        (folder := Path("set", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        for i in range(40):
+            frame = np.array(Image.open(path)) + np.random.default_rng(i).normal(0, 6, (64, 96, 3))
+            Image.fromarray(frame.clip(0, 255).astype("u1")).save(folder / f"{path.stem} {i}.jpg")
+    learn, test, _ = originals(split("set"))
+    assert (len(learn), len(test)) == (8, 2) and not learn & test
 
 
 def write_clip(photo, folder, frames):
@@ -169,14 +209,13 @@ def test_objects_on_white_are_told_apart_but_not_from_their_copies():
 def test_distinct_real_photos_stay_distinct(real_data, name):
     """Each slice does hold a few true copies."""
     photos = data.load(name, real_data)[0]
-    signatures, classes = leakage.read_signatures([photos], None), leakage.hashes_by_class(photos)
-    groups = [g for hashes in classes.values() for g in leakage.version_groups(hashes, signatures)]
-    assert len(groups) >= len(photos) - 3 and max(map(len, groups)) <= 2
+    sizes = Counter(leakage.Album(leakage.read_signatures(photos, None, None)).originals.values())
+    assert len(sizes) >= len(photos) - 3 and max(sizes.values()) <= 2
 
 
 def test_the_signature_of_a_picture_never_changes():
     """Checkpoints store signatures, so another projection would forget what they learned."""
-    found = near_duplicates.signatures(Image.linear_gradient("L").convert("RGB"))
+    found = versions.signatures(Image.linear_gradient("L").convert("RGB"))
     np.testing.assert_allclose(found[0, :4], [-0.75, 72, -65.25, -64.5], atol=2)
 
 
@@ -231,10 +270,11 @@ def scans(folder, cameras, count):
 
 
 def test_scans_from_two_cameras_stay_distinct():
+    """That takes over 30 from each. Fewer look just like the frames of two still clips."""
     for name in ("sound", "cracked"):
-        scans(f"set/train/{name}", 2, 40)
+        scans(f"set/train/{name}", 2, 70)
         scans(f"set/test/{name}", 2, 6)
-    assert len(split("set/train")["test"]) == 16 and len(split("set")["learn"]) == 80
+    assert len(split("set/train")["test"]) == 28 and len(split("set")["learn"]) == 140
 
 
 def test_new_scans_from_the_same_camera_were_not_learned():

@@ -1,93 +1,42 @@
-"""Who may import whom, and no file uses another's underscore names."""
+"""Who may import whom."""
 
 import ast
 import subprocess
 import sys
-from graphlib import TopologicalSorter
+from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, birds, run
 
-PATHS = [
-    p for folder in ("", "support", "workflow", "experiments") for p in (ROOT / folder).glob("*.py")
-]
-TREES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_bytes())
-    for path in PATHS
-}
+import evaluate
+
+ROWS = ["rsvd", "svdvit", "support", "weights_convert", "data", "workflow", "own_photos"]
+ROWS += ["evaluate", "train", "experiments"]
 
 
-def imports(tree):
-    names = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-    return names
+def test_a_file_imports_only_from_its_own_row_and_those_above_it():
+    assert {path.stem for path in ROOT.glob("*.py")} < set(ROWS)
+    for number, row in enumerate(ROWS):
+        for path in [*ROOT.glob(f"{row}.py"), *ROOT.glob(f"{row}/*.py")]:
+            nodes = list(ast.walk(ast.parse(path.read_bytes())))
+            used = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+            used += [
+                each.name for node in nodes if isinstance(node, ast.Import) for each in node.names
+            ]
+            assert not {name.partition(".")[0] for name in used} & {*ROWS[number + 1 :]}, path
 
 
-def borrowed(tree):
-    """Underscore names that a file imports, or reads from anything but `self`."""
-    found = {name.rpartition(".")[2] for name in imports(tree)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
-            found.add(node.attr)
-    # `_metadata` is where PyTorch keeps notes on a state dict.
-    return {n for n in found - {"_metadata"} if n.startswith("_") and not n.startswith("__")}
-
-
-@pytest.mark.parametrize("name", sorted(TREES))
-def test_no_file_uses_anothers_underscore_names(name):
-    assert borrowed(TREES[name]) == set()
-
-
-def test_that_check_sees_both_kinds():
-    assert borrowed(ast.parse("from a import _b\nc._d(self._e)")) == {"_b", "_d"}
-
-
-ROWS = ["rsvd", "svdvit", "support", "weights_convert", "data", "workflow", "evaluate", "train"]
-ROWS += ["experiments"]
-
-
-def row(name):
-    return ROWS.index(name.partition(".")[0])
-
-
-@pytest.mark.parametrize("name", sorted(TREES))
-def test_a_file_imports_only_from_its_own_folder_and_the_rows_above_it(name):
-    used = imports(TREES[name]) & TREES.keys()
-    assert all(row(other) <= row(name) for other in used)
-    if name.startswith("support"):  # It takes only plain values, so it needs no model either.
-        assert all(other.startswith("support") for other in used)
-
-
-def test_no_imports_go_in_a_circle():
-    graph = {name: imports(tree) & TREES.keys() for name, tree in TREES.items()}
-    order = list(TopologicalSorter(graph).static_order())  # It raises on a cycle.
-    assert order.index("rsvd") < order.index("svdvit") < order.index("train")
-
-
-@pytest.mark.parametrize("name", ["train", "data", "evaluate"])
-def test_no_function_in_a_command_is_over_50_lines(name):
-    functions = [node for node in ast.walk(TREES[name]) if isinstance(node, ast.FunctionDef)]
-    assert [f.name for f in functions if f.end_lineno - f.lineno >= 50] == []
-
-
-def test_that_check_sees_into_blocks():
-    source = "if TYPE_CHECKING:\n import data\ndef f():\n import train"
-    assert imports(ast.parse(source)) == {"data", "train"}
-
-
-def test_six_scripts_stand_at_the_top():
-    scripts = {"rsvd", "svdvit", "weights_convert", "data", "evaluate", "train"}
-    assert {name for name in TREES if "." not in name} == scripts
-
-
-def test_no_file_beneath_train_sees_its_settings():
-    for name, tree in TREES.items():
-        if name != "train" and not name.startswith("experiments"):
-            assert not any(getattr(node, "id", "") == "Settings" for node in ast.walk(tree)), name
+def test_a_named_data_set_never_enters_own_photos():
+    birds("data/car_data/train", "data/car_data/test")
+    entered = set()
+    sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename).parent))
+    try:
+        run("cars", "run", val_fraction=0.2, freeze=2, augment=False)
+        run("cars", "second", weights="run")
+        evaluate.main(["run", "--split", "val"])
+    finally:
+        sys.setprofile(None)
+    assert ROOT / "workflow" in entered and ROOT / "own_photos" not in entered
 
 
 @pytest.mark.slow

@@ -30,14 +30,14 @@ def edit(old, new):
 def test_only_the_new_or_edited_variant_is_run(photos):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, ".")
-    for name in ("support", "workflow", "experiments", "configs"):
+    for name in ("support", "workflow", "own_photos", "experiments", "configs"):
         shutil.copytree(ROOT / name, name)
 
-    def compare(*runs):
+    def compare(*runs, more=()):
         Path("grid.yaml").write_text(
             yaml.safe_dump({**RECIPE, "dataset": "photos", "runs": list(runs)})
         )
-        result = python("-m", "experiments.tables", "grid.yaml", "--keep-checkpoints")
+        result = python("-m", "experiments.tables", "grid.yaml", "--keep-checkpoints", *more)
         assert "grid.md" in result.stderr
         ran = [line.split(",")[0] for line in result.stderr.splitlines() if "top-1" in line]
         return ran, [line.split(" | ")[1] for line in result.stdout.splitlines()[2:] if "|" in line]
@@ -55,13 +55,15 @@ def test_only_the_new_or_edited_variant_is_run(photos):
         "    top_k: int = 4  # the patches that topk averages\n    patch_share: float",
     )
     grid = {"variant": ["cls", "spc", "topk"], "top_k": [4, 8]}
-    ran, rows = compare(grid)
+    with pytest.raises(AssertionError, match="--redo VARIANT"):
+        compare(grid)
+    ran, rows = compare(grid, more=["--redo", "topk"])
     assert ran == ["topk", "topk top_k=8"]
     assert [row.split()[0] for row in rows] == ["cls", "spc", "topk", "topk"]
     assert ["top\\_k" in row for row in rows] == [False, False, False, True]
 
     edit("patches.norm(dim=-1)", "-patches.norm(dim=-1)")
-    assert compare(grid)[0] == ["topk", "topk top_k=8"]
+    assert compare(grid, more=["--redo", "topk"])[0] == ["topk", "topk top_k=8"]
     checkpoints = map(str, Path("runs/grids").glob("*topk*/ckpt.pt"))
     said = python(
         "-m",

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from conftest import RECIPE, ROOT, fails, parse, run
 import train
 from experiments import tables
 from support.shapes import draw_shape
+from svdvit import POOLINGS, SPC
 
 
 def expand(name, seeds=None, **overrides):
@@ -31,7 +33,7 @@ def started(monkeypatch):
     """Runs train.py's commands in this process, and lists them."""
     commands = []
 
-    def call(command, stdout, stderr):
+    def call(command, stdout, stderr, env=None):
         commands.append(command)
         try:
             train.main(command[2:])
@@ -47,17 +49,16 @@ def started(monkeypatch):
 def test_the_papers_grids():
     one, two, controls = (expand(f"{name}.yaml") for name in ("table1", "table2", "controls"))
     assert (len(one), len(two), len(controls)) == (15, 70, 50)
-    assert all(run.values["signs"] == "sum" and run.marks["paper"] for run in one + two)
-    assert {(r.values["weights"], r.values["eval_every"]) for r in one + two + controls} == {
-        ("augreg", 10)
-    }
-    assert all(run.values["save_every"] == 10 for run in one + two + controls)
+    assert all(run.values["signs"] == "solver" and run.marks["paper"] for run in one + two)
+    assert {run.values["weights"] for run in one + two + controls} == {"augreg"}
     assert (
         len({run.name for run in two} & {run.name for run in controls}) == 20
     )  # cls and spc run once.
     three_seeds = {run.name: run.marks for run in expand("table1.yaml", ["0", "1", "2"])}
     headline = {run.name: run.marks for run in expand("headline.yaml")}
-    assert (len(three_seeds), len(headline)) == (45, 6) and headline.items() <= three_seeds.items()
+    published = {name: marks for name, marks in headline.items() if marks["paper"]}
+    assert (len(three_seeds), len(headline), len(published)) == (45, 12, 6)
+    assert published.items() <= three_seeds.items()
 
 
 def test_the_figures_are_the_papers(real_data):
@@ -92,6 +93,45 @@ def test_an_override_keeps_only_the_figures_that_still_apply():
     runs = expand("table2.yaml", dataset="cars", layer=10)
     assert [run.marks["paper"] for run in runs] == [89.03, 88.60, 88.31, 89.40, 88.22, 89.85]
     assert not any(run.marks["paper"] for run in expand("table1.yaml", dataset="shapes"))
+
+
+def test_several_values_of_a_flag_pick_columns(capsys):
+    tables.main(["configs/table2.yaml", "--dataset", "cub", "aircraft", "--dry-run"])
+    found = [parse(shlex.split(line)[2:]).dataset for line in capsys.readouterr().out.splitlines()]
+    assert sorted(found) == ["aircraft"] * 14 + ["cub"] * 14
+    runs = expand("table2.yaml", dataset=["aircraft", "cub"], layer=11)
+    assert {r.marks["paper"] for r in runs if r.values["variant"] == "spc"} == {86.74, 80.68}
+
+
+def test_a_missing_data_set_stops_a_grid_before_its_first_run(photos, started, capsys):
+    write_grid(photos, dataset=[str(photos), "cars"], seeds=[0, 1])
+    assert "--dataset" in fails(tables.main, "grid.yaml") and not started
+    tables.main(["grid.yaml", "--dataset", str(photos)])
+    first, second = re.findall(r"run \d of 2.*", capsys.readouterr().err)
+    assert "left:" not in first and re.search(r"about \d\d:\d\d left:", second)
+
+
+def test_redo_repeats_one_variant_and_keeps_the_rest(photos, started, monkeypatch):
+    write_grid(photos, variant=["cls", "mean"])
+    tables.main(["grid.yaml"])
+    monkeypatch.setattr("workflow.runs.code_hash", lambda: "edited")
+    assert "--redo VARIANT" in fails(tables.main, "grid.yaml")
+    assert "no variant" in fails(tables.main, "grid.yaml", "--redo", "maen")
+    tables.main(["grid.yaml", "--redo", "mean"])
+    assert len(started) == 3 and "mean" in started[-1]
+    draw_shape(999)[0].save(photos / "tern" / "3.png")  # That is no edit to one variant.
+    assert "1 runs" in fails(tables.main, "grid.yaml", "--redo", "mean")
+
+
+@pytest.mark.parametrize("maker", [partial(SPC), lambda c: SPC(c), type("Mine", (SPC,), {})])
+def test_a_variant_that_declares_no_options_may_read_any(maker, monkeypatch):
+    monkeypatch.setitem(POOLINGS, "mine", maker)
+    Path("grid.yaml").write_text("variant: [mean, mine]\npatch_share: [0.25, 0.5]")
+    assert [run.values["variant"] for run in tables.expand("grid.yaml", None, {})] == [
+        "mean",
+        "mine",
+        "mine",
+    ]
 
 
 def test_a_dry_run_prints_commands_and_nothing_else(capsys, tmp_path):
@@ -168,7 +208,7 @@ def test_a_grid_stops_at_runs_from_before_a_change(
     if change == "the weights":
         shutil.copy(run(photos, "other", seed=1)["out"] + "/ckpt.pt", checkpoint)
     elif change == "the code":
-        monkeypatch.setattr("workflow.origin.MODULES", ())
+        monkeypatch.setattr("workflow.runs.code_hash", lambda: "another")
     else:
         (folder / "config.yaml").write_text(
             (folder / "config.yaml").read_text().replace("\nepochs: 2", "\nepochs: 9")
@@ -228,7 +268,7 @@ def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):
 def test_a_broken_run_is_resumed(photos, started, monkeypatch, capsys):
     write_grid(photos)
     with monkeypatch.context() as patch:
-        patch.setattr("support.history.report", lambda *_: sys.exit("error: killed"))
+        patch.setattr("workflow.runs.Journal.report_epoch", lambda *_: sys.exit("error: killed"))
         fails(tables.main, "grid.yaml")
     capsys.readouterr()
     tables.main(["grid.yaml", "--keep-checkpoints"])

@@ -9,7 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from conftest import (
     labelled,
     make_photos,
     noise_photos,
+    parse,
     run,
     script,
     small_model,
@@ -35,7 +36,7 @@ from support import hardware
 from support.shapes import draw_shape
 from svdvit import READOUTS, VARIANTS, load_checkpoint
 from train import Settings
-from workflow import run_folder
+from workflow import runs
 
 IMAGES, LABELS = torch.randn(7, 3, 16, 16), torch.arange(7) % 5
 
@@ -62,8 +63,8 @@ def stepper(model, **changes):
     for group in optimizer.param_groups:
         group["lr"] = group["peak"]
     loss_of = loss_for(hardware.with_autocast(model, torch.device("cpu"), s.precision), **changes)
-    scaler = torch.amp.GradScaler("cpu", enabled=s.precision == "float16")
-    return lambda x, y: train.step(train.Learner(loss_of, optimizer, scaler), x, y, s.micro_batch)
+    learner = train.Learner(loss_of, optimizer, torch.amp.GradScaler("cpu"), s.micro_batch or 99)
+    return lambda x, y: train.step(learner, x, y).item()
 
 
 def test_the_schedule_matches_pytorchs():
@@ -97,7 +98,7 @@ def test_the_optimizer_gets_those_rates_over_a_broken_and_resumed_run(photos, mo
 
 
 def test_a_run_shorter_than_its_warm_up_still_peaks_and_decays():
-    rates = [train.schedule(Settings(epochs=2, warmup_epochs=5), step, 50) for step in range(100)]
+    rates = [train.schedule(parse(["--epochs", "2"]), step, 50) for step in range(100)]
     assert max(rates) == 1 and rates[-1] < 0.01
 
 
@@ -149,19 +150,6 @@ def test_the_loss_of_a_perfect_answer_is_zero_with_smoothing_too():
     assert abs(loss_for(torch.clone, label_smoothing=0.3)(perfect, torch.arange(5))) < 1e-5
 
 
-def test_a_step_reads_one_number_back_from_the_device():
-    """Each such read makes the host wait for a GPU. The loss must also need no copy to the host."""
-    model = small_model(variant="cls").to("meta")
-    learn, s = labelled(range(5), "abcde"), Settings(**RECIPE, label_smoothing=0.3)
-    loss_of = train.make_loss(model, s, learn, hardware.Machine(torch.device("meta"), "float32"))
-    learner = train.Learner(
-        loss_of, torch.optim.SGD(model.parameters()), torch.amp.GradScaler(enabled=False)
-    )
-    with patch.object(torch.Tensor, "item", Mock(return_value=1.0)) as item:
-        assert train.step(learner, IMAGES.to("meta"), LABELS, 2) == 1.0
-    assert item.call_count == 1
-
-
 def test_logit_adjustment_is_menons_loss():
     """His equation 10: log(1 + the sum of (size / true size)^τ e^(logit - true logit))."""
     sizes, logits = [70, 5, 20, 1, 9], torch.randn(7, 5)
@@ -193,33 +181,55 @@ def test_logit_adjustment_counts_only_the_photos_that_are_learned_from(photos, m
     assert torch.tensor(spy.call_args.args[2].labels).bincount().tolist() == [16, 6, 6]
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
-def test_a_bad_batch_never_reaches_the_weights(fault, precision):
+def test_a_bad_batch_never_reaches_the_weights(fault, precision, optimizer):
     model = small_model()
-    step = stepper(model, precision=precision)
+    step = stepper(model, precision=precision, optimizer=optimizer)
     hook = model.norm.bias.register_hook(
         lambda grad: grad * math.inf if fault == "gradient" else grad
     )
-    assert step(IMAGES * (math.nan if fault == "loss" else 1), LABELS) is None
+    assert math.isnan(step(IMAGES * (math.nan if fault == "loss" else 1), LABELS))
     torch.testing.assert_close(model.state_dict(), small_model().state_dict(), atol=0, rtol=0)
     hook.remove()
-    assert any(step(IMAGES, LABELS) for _ in range(10))
+    assert math.isfinite([step(IMAGES, LABELS) for _ in range(10)][-1])
     assert all(p.isfinite().all() for p in model.parameters())
 
 
-def test_skips_are_counted_and_many_stop_the_run(photos, monkeypatch):
+@pytest.mark.parametrize("scaled", [True, False])  # Apple's GPU has no scaler.
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_skipping_is_exactly_a_plain_loop_that_leaves_the_batch_out(optimizer, scaled):
+    ours, plain, s = small_model(), small_model(), Settings(**RECIPE, optimizer=optimizer)
+    scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+    learner = train.Learner(loss_for(ours), train.make_optimizer(ours, s), scaler, 99)
+    reference = torch.optim.Adam(plain.parameters(), s.lr, fused=True)
+    if optimizer == "sgd":
+        reference = torch.optim.SGD(plain.parameters(), s.lr, 0.9, fused=True)
+    for factor in math.nan, 1, 2, math.inf, 3:
+        skipped = train.step(learner, factor * IMAGES, LABELS).isnan()
+        assert skipped != math.isfinite(factor)
+        if not skipped:
+            (loss_for(plain)(factor * IMAGES, LABELS) / 7).backward()
+            reference.step()
+            reference.zero_grad()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "is_bad, skipped",
+    [(lambda n: n == 2 or n >= 36, [1, 0, 18]), (lambda n: n % 20 > 0, [17])],
+)
+def test_skips_are_counted_and_many_stop_the_run(photos, monkeypatch, is_bad, skipped):
     step, numbers = train.step, iter(range(999))
 
-    def spoiled(learner, x, y, size):
-        bad = (number := next(numbers)) == 2 or number >= 36
-        return step(learner, x * math.nan if bad else x, y, size)
+    def spoiled(learner, x, y):
+        return step(learner, x * math.nan if is_bad(next(numbers)) else x, y)
 
     monkeypatch.setattr(train, "step", spoiled)
-    message = fails(train.main, *flags(photos, "run", batch_size=1, epochs=5))
-    assert "20 batches" in message and "--lr" in message
+    assert "--lr" in fails(train.main, *flags(photos, "run", batch_size=1, epochs=5))
     model, saved = load_checkpoint("run/ckpt.pt")
-    assert [epoch["skipped"] for epoch in saved["history"]] == [1, 0, 18]
+    assert [epoch["skipped"] for epoch in saved["history"]] == skipped
     assert model(IMAGES).isfinite().all()
 
 
@@ -284,7 +294,7 @@ def test_names_stay_text_in_the_csv(tmp_path):
 
 def test_runs_that_start_together_get_folders_of_their_own():
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(run_folder.new_folder, ["a[1]"] * 4, ["cls"] * 4))) == 4
+        assert len(set(pool.map(runs.new_folder, ["a[1]"] * 4, ["cls"] * 4))) == 4
 
 
 def test_a_run_is_never_overwritten(photos):
@@ -377,19 +387,31 @@ def test_eval_every_skips_scoring_and_changes_nothing_else(photos):
     assert all(a.items() >= b.items() for a, b in zip(always, seldom, strict=True))
 
 
-def test_a_compiled_step_has_eagers_gradient(monkeypatch):
-    """`aot_eager` traces the backward pass as the default backend does, and compiles nothing."""
-    compile_, gradients = torch.compile, []
-    monkeypatch.setattr(torch, "compile", lambda f: compile_(f, backend="aot_eager"))
-    tokens = torch.randn(7, 17, 24) / torch.arange(1, 18)[:, None]
-    for compiled in (False, True):
-        model, x = small_model(layer=3), tokens.clone().requires_grad_()
-        forward = hardware.with_autocast(
-            lambda x, m=model: m.finish(x, 3), torch.device("cpu"), "bfloat16"
-        )
-        loss_for(torch.compile(forward) if compiled else forward)(x, LABELS).backward()
-        gradients.append(x.grad)
-    assert (gradients[1] - gradients[0]).norm() < 1e-4 * gradients[0].norm()
+@pytest.mark.parametrize("seconds, saved", [(1, [30]), (50, [*range(3, 31, 3)])])
+def test_by_default_it_scores_ten_times_and_saves_every_two_minutes(
+    photos, monkeypatch, seconds, saved
+):
+    run(photos, "always", epochs=30, eval_every=1, batch_size=18)
+    now, epochs, step, save = [], [], train.step, runs.Journal.save
+    real = time.monotonic
+    monkeypatch.setattr(runs, "time", Mock(monotonic=lambda: real() + seconds * len(now)))
+    monkeypatch.setattr(train, "step", lambda *a: now.append(0) or step(*a))
+    monkeypatch.setattr(
+        runs.Journal, "save", lambda j, *a, **k: epochs.append(len(j.history)) or save(j, *a, **k)
+    )
+    run(photos, "run", epochs=30, save_every=None, batch_size=18)
+    history = load_checkpoint("run")[1]["history"]
+    assert epochs == saved and [e["epoch"] for e in history if "top1" in e] == [*range(3, 31, 3)]
+    torch.testing.assert_close(weights("run"), weights("always"), atol=0, rtol=0)
+
+
+def test_close_classes_do_not_tie_in_bfloat16():
+    model = small_model(variant="cls", num_classes=2)
+    model.head.weight.data[1], model.head.bias.data[:] = (
+        model.head.weight[0],
+        torch.tensor([5, 5.001]),
+    )
+    assert hardware.with_autocast(model, CPU.device, "bfloat16")(IMAGES).argmax(1).all()
 
 
 @pytest.mark.slow

@@ -1,77 +1,75 @@
 """A new run's settings, as one merge of six sources. docs/settings.md has the same table."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import fields
+from pathlib import Path
 
-import weights_convert
-from rsvd import SIGN_RULES
-from support import datasets, flags, limits
-from support.console import say
-from svdvit import POOLINGS, READOUTS, SELECTIONS, VARIANTS, Config
+from support import datasets, flags
+from support.flags import Values
+from svdvit import POOLINGS, READOUTS, SELECTIONS, Checkpoint, Config
 from weights_convert import SHAPE, Weights
+from workflow.settings import PORTABLE, Settings
 
-Values = dict[str, Any]  # some or all of train.py's `Settings`, by name
-
-# The values that --help lists for some settings.
-CHOICES = limits.CHOICES | {"signs": SIGN_RULES, "variant": (*VARIANTS, "auto")}
+PAPER: Values = {field.name: field.default for field in fields(Settings)}
 QUICK = "configs/quick.yaml"
 # We can't know that a crop or a mirror keeps a user's labels right, or that the classes are even.
 FOR_A_FOLDER = {"crop": 0.0, "augment": False, "logit_adjustment": 1.5}
-# These say where and how fast a run goes, not what it learns.
-PORTABLE = {"data_dir", "cache", "cache_dir", "micro_batch", "device", "workers", "compile"}
-PORTABLE |= {"out", "save_every", "eval_every", "resume"}
-NEVER_INHERITED = {"dataset", "num_classes", "test_fraction", "val_fraction", "split_seed", "seed"}
-NEVER_INHERITED |= {"weights", "precision", "calibrate", *SHAPE, *PORTABLE}
+# `for_variant` may set these. A later run takes them over only if the user had named them.
+SUITED = {"layer", "head_lr", "min_steps", "label_smoothing", "enough_photos", "stop_gradient"}
+SUITED |= {"freeze_norm"}
+LEFT_TO_AUTO = {*SUITED, "whitened_share", "calibrate"}  # These follow from what `auto` chooses.
+PHOTOS = {"dataset", "data_dir", "num_classes", "test_fraction", "val_fraction", "split_seed"}
+NEVER_INHERITED = {"seed", "weights", "precision", "calibrate", *PHOTOS, *SHAPE, *PORTABLE}
 
 
-@dataclass
-class Plan:
-    """A run that has not begun."""
-
-    values: Values  # every setting
-    given: Values  # the settings that the user named
-    chosen: list[str]  # the names of those that the `variant` source chose
-    weights: Weights
-    fallback: "Plan | None" = None  # For `--variant auto`: the same run with `cls`.
+def read_recipe(path: str | Path) -> Values:
+    """The settings in a YAML file. The key "config" says that a file was named."""
+    return flags.convert(fields(Settings), flags.read_yaml(path), f"{path}: ") | {"config": path}
 
 
-def decide(
-    schema: type, given: Values, look_up: Callable[[str], Weights] = weights_convert.look_up
-) -> Plan:
-    """`schema` is `Settings`, whose own defaults are the paper's recipe."""
-    paper = vars(schema())
-    is_folder = given.get("dataset", paper["dataset"]) not in datasets.NAMES
-    quick = flags.recipe(schema, QUICK) if is_folder and "config" not in given else {}
-    weights = look_up((paper | quick | given)["weights"])
-    shape = weights.shape_for(given)
-    folder = dict(FOR_A_FOLDER) if is_folder else {}
-    if quick and weights.source != "none" and not weights.checkpoint:
-        folder |= quick | {"freeze": shape["depth"]}  # It freezes every block, however many.
+def weights_name(given: Values) -> str:
+    """The weights come before the merge, since they decide the model's shape."""
+    is_folder = (PAPER | given)["dataset"] not in datasets.NAMES
+    quick = read_recipe(QUICK) if is_folder and "config" not in given else {}
+    return (PAPER | quick | given)["weights"]
 
-    def merge(name: str, given: Values) -> Plan:
-        earlier = inherited(paper, weights, name, recipe_named="config" in given)
 
-        # The rates depend on `variant`, `layer` and `freeze`, so we settle those three first.
-        named = paper | folder | shape | earlier | given
-        layer = (earlier | given).get("layer", usual_layer(name, shape["depth"]))
-        freeze = frozen_blocks(name, layer, named["freeze"], shape["depth"])
-        variant = for_variant(name, layer, freeze, shape["depth"])
+def merge(given: Values, weights: Weights) -> Values:
+    """Every setting of a new run, from those that the user has `given`."""
+    before = weights.checkpoint["settings"] if weights.checkpoint else {}
+    if before and "dataset" not in given:  # It goes on with the earlier run's photos.
+        given = {name: before[name] for name in PHOTOS} | given
+    shape, is_folder = weights.shape_for(given), (PAPER | given)["dataset"] not in datasets.NAMES
+    folder = for_folder(given, weights, shape["depth"]) if is_folder else {}
+    name = (PAPER | folder | before | given)["variant"]
+    if name == "auto":  # Until it has chosen, it has only the values that both choices share.
+        plain, wide = (merge(as_choice(given, choice), weights) for choice in ("cls", "whitened"))
+        return PAPER | {n: plain[n] for n in plain if plain[n] == wide[n]} | {"variant": "auto"}
+    earlier = inherited(given, weights.checkpoint, name) if weights.checkpoint else {}
 
-        values = paper | folder | shape | variant | earlier | given
+    # The rates depend on `variant`, `layer` and `freeze`, so we settle those three first.
+    variant = {"variant": name, "layer": usual_layer(name, shape["depth"])}
+    named = settled(PAPER | folder | shape | variant | earlier | given)
+    if named["freeze"] or name in READOUTS:  # The paper has neither, so its rates don't suit them.
+        variant |= for_variant(name, named["layer"], named["freeze"], shape["depth"])
 
-        values = settled(values | {"variant": name})
-        values["calibrate"] = given.get("calibrate", is_folder or values["label_smoothing"] > 0)
-        values.pop("config", None)
-        return Plan(values, given, sorted(variant.keys() - earlier.keys() - given.keys()), weights)
+    values = settled(PAPER | folder | shape | variant | earlier | given)
+    values["calibrate"] = given.get("calibrate", is_folder or values["label_smoothing"] > 0)
+    values.pop("config", None)
+    return values
 
-    before = {"variant": weights.checkpoint["config"]["variant"]} if weights.checkpoint else {}
-    name = (paper | folder | before | given)["variant"]
-    if name != "auto":
-        return merge(name, given)
+
+def for_folder(given: Values, weights: Weights, depth: int) -> Values:
+    """The `folder` source. quick.yaml suits neither random weights nor a run that has a recipe."""
+    if "config" in given or weights.checkpoint or weights.source == "none":
+        return FOR_A_FOLDER
+    return FOR_A_FOLDER | read_recipe(QUICK) | {"freeze": depth}  # every block, however many
+
+
+def as_choice(given: Values, variant: str) -> Values:
+    """What `--variant auto` stands for, if it chooses this variant."""
     # Reading only the object's half of the patches costs little, and avoids much of the background.
-    readout = merge("whitened", {"whitened_share": 0.5} | given)
-    return replace(readout, given=given, fallback=merge("cls", given))
+    half = {"whitened_share": 0.5} if variant == "whitened" else {}
+    return half | given | {"variant": variant}
 
 
 def usual_layer(variant: str, depth: int) -> int:
@@ -80,11 +78,6 @@ def usual_layer(variant: str, depth: int) -> int:
     if variant in POOLINGS:  # After the last block, SPC collapses (§4.4).
         return min(Config.layer, depth - 1)
     return Config.layer
-
-
-def frozen_blocks(variant: str, layer: int, freeze: int, depth: int) -> int:
-    """The blocks after a pooling must learn to read its tokens, so freezing stops there."""
-    return layer if variant in POOLINGS and layer < freeze <= depth else freeze
 
 
 def for_variant(variant: str, layer: int, freeze: int, depth: int) -> Values:
@@ -101,52 +94,24 @@ def for_variant(variant: str, layer: int, freeze: int, depth: int) -> Values:
     return values
 
 
-def inherited(paper: Values, weights: Weights, variant: str, recipe_named: bool) -> Values:
+def inherited(given: Values, earlier: Checkpoint, variant: str) -> Values:
     """The `earlier` source: what a run takes over from the run that `--weights` names."""
-    if not weights.checkpoint:
-        return {}
-    before = paper | weights.checkpoint["settings"]
-    chosen = weights.checkpoint.get("chosen")
-    if chosen is None:  # Before format version 4, we go by which values are the variant's usual.
-        layer = usual_layer(before["variant"], before["depth"])
-        usual = for_variant(before["variant"], layer, before["freeze"], before["depth"])
-        chosen = [name for name in usual if before[name] in (usual[name], paper[name])]
-
-    names = before.keys() - NEVER_INHERITED - set(chosen)
-    model = vars(Config()).keys()
-    if recipe_named:  # The new recipe replaces the old one, and only the model stays.
+    before, model = earlier["settings"], {field.name for field in fields(Config)}
+    names = before.keys() - NEVER_INHERITED - set(earlier["chosen"])
+    if "config" in given:  # The new recipe replaces the old one, and only the model stays.
         names &= model
     if variant != before["variant"]:  # The options of one variant don't suit another.
         between_blocks = before["variant"] in POOLINGS and before["layer"] < before["depth"]
         kept = {"image_size", "layer"} if between_blocks and variant in POOLINGS else {"image_size"}
         names -= model - kept
-    # A value that the earlier run left at the paper's must not hide the one that suits this run.
-    open_to_variant = {"head_lr", "min_steps", "label_smoothing", "enough_photos"}
-    open_to_variant |= {"stop_gradient", "freeze_norm"}
-    named = weights.checkpoint["origin"].get("command", {})
-    names -= {n for n in open_to_variant if before[n] == paper[n] and n not in named}
     return {name: before[name] for name in names}
 
 
 def settled(values: Values) -> Values:
     """Two settings that others put a limit on, wherever their values came from."""
-    freeze = frozen_blocks(values["variant"], values["layer"], values["freeze"], values["depth"])
     # At least half of a run is left for the learning rate to fall.
-    warmup_epochs = min(values["warmup_epochs"], values["epochs"] / 2)
-    return values | {"freeze": freeze, "warmup_epochs": warmup_epochs}
-
-
-def announce(plan: Plan, paper: Values) -> None:
-    """Say which values are neither the paper's nor the user's."""
-    expected = paper | plan.given
-    values = {n: v for n, v in without_choice(plan).items() if v != expected[n] and n not in SHAPE}
-    if values:
-        say(f"Defaults that suit this run: {', '.join(f'{n} {v}' for n, v in values.items())}")
-
-
-def without_choice(plan: Plan) -> Values:
-    """A plan's settings. For `--variant auto`, only those that hold whichever variant wins."""
-    if not plan.fallback:
-        return plan.values
-    other = plan.fallback.values
-    return {"variant": "auto"} | {n: value for n, value in plan.values.items() if value == other[n]}
+    limited = {"warmup_epochs": min(values["warmup_epochs"], values["epochs"] / 2)}
+    # The blocks after a pooling must learn to read its tokens, so freezing stops there.
+    if values["variant"] in POOLINGS and values["layer"] < values["freeze"] <= values["depth"]:
+        limited["freeze"] = values["layer"]
+    return values | limited

@@ -2,16 +2,14 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from experiments import labels
-from support.checkpoint_type import Checkpoint
-from support.errors import UserError
-from svdvit import Config, SVDViT, load_checkpoint
-from train import Settings
+from experiments import records
+from support.errors import InputError
+from svdvit import Checkpoint, SVDViT, load_checkpoint
 from weights_convert import build
-from workflow.defaults import decide
+from workflow import defaults, starting
+from workflow.settings import Settings
 
 
 class Subject(NamedTuple):
@@ -26,19 +24,19 @@ def add_weights_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(checkpoints: list[str] | None, weights: str, **settings: Any) -> Iterator[Subject]:
+def load(checkpoints: list[str] | None, weights: str, **settings: int | str) -> Iterator[Subject]:
     """One at a time, since each may be large. `settings` are for the pretrained model."""
     if not checkpoints:
-        plan = decide(Settings, {"weights": weights, "variant": "cls", "freeze": 0, **settings})
-        values: dict[str, Any] = vars(Settings(**plan.values)) | {"num_classes": 0}
-        config = Config(**{field.name: values[field.name] for field in fields(Config)})
-        yield Subject(build(config, plan.weights).eval(), "pretrained", {})
+        given = {"weights": weights, "variant": "cls", "freeze": 0, **settings}
+        found = starting.open_weights(weights, given)
+        config = Settings(**defaults.merge(given, found)).model_config(classes=0, photos=0)
+        yield Subject(build(config, found).eval(), "pretrained", {})
     for path in checkpoints or []:
         model, checkpoint = load_checkpoint(path)
         if model.selection:
-            raise UserError(
+            raise InputError(
                 f"{path} drops patches, so its last layers have no whole map. To see which patches "
                 "it keeps, use evaluate.py --picture."
             )
         layer = f" at layer {model.config.layer}" if model.spc else ""
-        yield Subject(model, labels.label(checkpoint["settings"]) + layer, checkpoint)
+        yield Subject(model, records.label(checkpoint["settings"]) + layer, checkpoint)

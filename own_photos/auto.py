@@ -6,34 +6,45 @@ have those same backgrounds, and would not reveal that. So we take the risk only
 """
 
 import math
-from itertools import chain, islice, zip_longest
+from collections import defaultdict
+from itertools import chain, zip_longest
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import data
+import weights_convert
 from support.console import say
 from support.hardware import Machine
-from svdvit import SVDViT
-from workflow import token_cache
-from workflow.defaults import Values
-from workflow.leakage import hashes_by_class
+from workflow import defaults, token_cache
+from workflow.runs import Start
+from workflow.settings import Settings
+from workflow.splits import Division
 
 MOST_PHOTOS = 2000  # The work grows with the cube of this.
 LEAST_LEAD = 0.03  # A smaller gain in accuracy is not worth the risk.
 PENALTIES = (0.1, 1.0)  # Each head gets the better of these.
 
 
-def wins(s: Values, model: SVDViT, learn: data.Split, machine: Machine) -> bool:
-    """Whether `model`'s readout beats [CLS] on the training photos, by more than noise."""
-    in_turns = chain.from_iterable(zip_longest(*hashes_by_class(learn).values()))
-    names = {digest: name for name, digest in learn.by_name().items()}
-    sample = learn.subset([names[digest] for digest in islice(filter(None, in_turns), MOST_PHOTOS)])
-    photos = data.Photos(sample, s["image_size"], s["crop"])
-    rows = token_cache.features(s, model.to(machine.device), photos, machine).rows
+def choose(start: Start, photos: Division, machine: Machine) -> Settings:
+    """The settings of `whitened` if it wins in cross-validation, and otherwise those of `cls`."""
+    plain, wide = (
+        Settings(**defaults.merge(defaults.as_choice(start.given, variant), start.weights))
+        for variant in ("cls", "whitened")
+    )
+    return wide if wins(wide, start, photos, machine) else plain
+
+
+def wins(s: Settings, start: Start, photos: Division, machine: Machine) -> bool:
+    """Whether the readout beats [CLS] on the training photos, by more than noise."""
+    sample = one_version_of_each(photos)
+    config = s.model_config(len(sample.classes), len(photos.learn))
+    torch.manual_seed(s.seed)
+    model = weights_convert.build(config, start.weights).to(machine.device)
+    rows = token_cache.features(s, model, data.Photos(sample, s.image_size, s.crop), machine).rows
     labels = torch.tensor(sample.labels)
-    plain, wide = (right_when_left_out(x, labels) for x in (rows[:, : s["dim"]], rows))
+    plain, wide = (right_when_left_out(x, labels) for x in (rows[:, : s.dim], rows))
 
     # McNemar's test: if the heads were equally good, each would win half of the photos on which
     # they differ, and the lead would have a standard deviation of the root of that number.
@@ -45,6 +56,16 @@ def wins(s: Values, model: SVDViT, learn: data.Split, machine: Machine) -> bool:
         f"{wide.float().mean():.1%} with the patches. Using --variant {choice}."
     )
     return clear
+
+
+def one_version_of_each(photos: Division) -> data.Split:
+    """The photos to cross-validate on, from each class in turn. A photo's versions must be left out
+    with it, or they would give its class away, and so we take only one of them."""
+    learn, by_class = photos.learn, defaultdict[int, dict[str, str]](dict)
+    for digest, label, name in sorted(zip(learn.hashes, learn.labels, learn.names, strict=True)):
+        by_class[label].setdefault(photos.originals.get(digest, digest), name)
+    in_turns = chain.from_iterable(zip_longest(*(names.values() for names in by_class.values())))
+    return learn.subset(list(filter(None, in_turns))[:MOST_PHOTOS])
 
 
 def right_when_left_out(features: Tensor, labels: Tensor) -> Tensor:

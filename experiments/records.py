@@ -1,0 +1,88 @@
+"""A finished run -> its record: what it is called, and which images it got right."""
+
+import hashlib
+import json
+from dataclasses import fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support.errors import InputError
+from support.flags import Values
+from support.scores import groups_of
+from support.tables import read_csv
+from svdvit import IDRSVD, POOLINGS, READOUTS, SELECTIONS, SSVA, Config
+from weights_convert import SHAPE
+from workflow import runs
+from workflow.defaults import PAPER
+from workflow.settings import PORTABLE
+
+Record = dict[str, Any]  # a line of a report's .jsonl file
+ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
+# The fields of `Config` that belong to the method, with any that a user has added.
+OPTIONS = {field.name for field in fields(Config)} - {
+    "variant",
+    "image_size",
+    "num_classes",
+    *SHAPE,
+}
+
+
+def ignored(variant: str) -> set[str]:
+    """The options that only other variants declare. A class that declares none may read any."""
+    makers = POOLINGS | READOUTS | SELECTIONS | {"ssva": SSVA, "idrsvd": IDRSVD}
+    declared = {name: vars(maker).get("options") for name, maker in makers.items()}
+    declared |= {"cls": set(), "cls8": set(), "auto": declared["whitened"]}
+    own = [declared.get(name) for name in {variant, *{"ssva", "idrsvd"} & {*variant.split("+")}}]
+    others = set().union(*filter(None, declared.values()))
+    unused = set() if None in own else others.difference(*filter(None, own))
+    return unused if variant in POOLINGS or variant in SELECTIONS else unused | {"layer"}
+
+
+def label(settings: Values) -> str:
+    """Such as "spc" or "spc rank=4". The layer is left out, since reports show it by itself."""
+    names = settings.keys() & OPTIONS - ignored(settings["variant"]) - {"layer"}
+    if settings.get("freeze", 0) >= settings.get("depth", Config.depth):
+        names -= {"stop_gradient"}  # With every block frozen, that is the default.
+    changed = {name: settings[name] for name in sorted(names) if settings[name] != PAPER[name]}
+    words = [name if value is True else f"{name}={value}" for name, value in changed.items()]
+    return " ".join([settings["variant"], *words])
+
+
+def identity(settings: Values) -> Values:
+    """What decides a run's result, apart from the seed: where it leaves the paper's recipe."""
+    skip = {"seed", *PORTABLE, *ignored(settings["variant"])}
+    differing = [name for name in sorted(settings) if settings[name] != PAPER.get(name)]
+    return {name: settings[name] for name in (*ALWAYS, *differing) if name not in skip}
+
+
+def stored_settings(folder: Path) -> Values:
+    if not (settings := runs.settings_in(folder)):
+        raise InputError(f"{folder} holds no config.yaml that train.py wrote.")
+    return PAPER | settings
+
+
+def results(folder: Path) -> Record:
+    """All that a report needs from a finished run, small enough to keep in git."""
+    history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    rows = read_csv(folder / "predictions.csv", ("image", "label", "correct"))
+    images = json.dumps([(row["image"], row["label"]) for row in rows])
+    record = {
+        "variant": stored_settings(folder)["variant"],  # what `auto` turned out to be
+        "split": history[-1]["split"],
+        "loss": history[-1]["loss"],
+        "curve": [round(epoch["top1"], 2) if "top1" in epoch else None for epoch in history],
+        "images": hashlib.sha256(images.encode()).hexdigest()[:8],
+        "correct": "".join(row["correct"] for row in rows),
+    }
+    groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
+    if any("/" in group for group in groups):  # a name, and how many images in a row have it
+        record["groups"] = [(name, len(list(same))) for name, same in groupby(groups)]
+    return record
+
+
+def right(run: Record) -> np.ndarray:
+    """100 for each image that a run got right, and 0 for the others."""
+    return np.array([100.0 * int(digit) for digit in run["correct"]])
