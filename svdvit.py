@@ -229,7 +229,15 @@ class SVDViT(nn.Module):
     def pool_or_drop(self, x: Tensor, layer: int) -> Tensor:
         """The variant's own step, at its `layer`. Without this, the model is a plain ViT."""
         step = self.spc or self.selection
-        return step(x) if step and layer == self.config.layer else x
+        if not step or layer != self.config.layer:
+            return x
+        result = step(x)
+        if self.spc and (result.shape[::2] != x.shape[::2] or result.shape[1] < x.shape[1]):
+            raise InputError(
+                f"a pooling must return one or more summaries followed by all {x.shape[1] - 1} "
+                f"patches, as (batch, n + N, C), but this one gave {tuple(result.shape)}."
+            )
+        return result
 
     def summary_count(self, x: Tensor) -> int:
         """How many tokens stand before the patches: the [CLS] or [SPC] tokens."""
@@ -330,6 +338,10 @@ class SPC(nn.Module):
         self.register_buffer("sketch", _fixed_noise(tokens, c.sketch_size))
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[1] != len(self.sketch) and (self.ssva or not self.idrsvd):
+            raise InputError(
+                f"this SPC takes {len(self.sketch)} tokens. Give it tokens={x.shape[1]}."
+            )
         patches = x[:, 1:]  # (batch, N, C)
         with torch.autocast(x.device.type, enabled=False):  # See change 2 in rsvd.py.
             x = x.to(self.norm.weight.dtype)  # Another transformer may hand it over in 16 bits.

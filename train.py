@@ -129,13 +129,14 @@ def train(
         elif journal.save_is_due():  # To resume, we also need what the optimizer has gathered.
             optimizer, scaler = learner.optimizer.state_dict(), learner.scaler.state_dict()
             journal.save(model, {"optimizer": optimizer, "scaler": scaler})
-        journal.report_epoch(images_a_second)
+        journal.report_epoch(images_a_second, time.monotonic() - began)
 
     # PAPER-SILENT: we report the last epoch. Picking the best by test accuracy inflates it.
     if logits is None:  # The run had no epoch left when it was resumed.
         logits = evaluate.predict(forward, scored_loader)
-    journal.finish(logits, photos.scored)
-    return evaluate.score(logits, photos.scored, split) | {"out": str(journal.folder)}
+    result = evaluate.score(logits, photos.scored, split)
+    journal.finish(logits, photos.scored, result)
+    return result | {"out": str(journal.folder)}
 
 
 def train_epoch(

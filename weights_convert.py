@@ -49,12 +49,13 @@ class Weights:
     state: dict[str, Tensor] = field(default_factory=dict)  # the backbone, under our names
     checkpoint: Checkpoint | None = None  # the whole file, if train.py wrote it
     digest: str | None = None  # the hash of a file that has no name of ours
+    guesses: dict[str, Any] = field(default_factory=dict)  # for what neither it nor the user says
 
     def shape_for(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The weights' shape, completed by what was asked for. A contradiction is an error."""
         if self.source == "none":
             return BASE | {name: asked[name] for name in SHAPE if name in asked}
-        return weight_configs.complete_shape(self.source, self.shape, asked)
+        return weight_configs.complete_shape(self.source, self.shape, self.guesses | asked)
 
 
 def convert(source: str) -> Weights:
@@ -72,15 +73,23 @@ def convert(source: str) -> Weights:
     else:
         stated, pixels = NAMED.get(source) or weight_configs.read_configs(path.parent)
 
-    state = _rename(weight_files.unwrapped(content, path), source)
-    if "blocks.0.ls1.gamma" in state:  # Of the ViTs that we take, only DINOv2 has LayerScale.
+    tensors = weight_files.unwrapped(content, path)
+    state = _rename(tensors, source)
+    # torchvision's ViT, and DINOv2 with its LayerScale, expect ImageNet's mean and deviation.
+    if "class_token" in tensors or "blocks.0.ls1.gamma" in state:
         stated, pixels = {"norm_eps": 1e-6} | stated, pixels or IMAGENET_PIXELS
+    # Of the libraries that save ViTs, only Hugging Face's has a norm_eps other than 1e-6.
+    guesses = (
+        {} if "norm_eps" in stated or "embeddings.cls_token" in tensors else {"norm_eps": 1e-6}
+    )
     _join_qkv(state)
     _fold_layer_scale(state)
     shape = _measure(state, stated, source)
     if pixels:
         _fold_pixel_range(state, *pixels)
-    return Weights(source, shape, bool(pixels), state, checkpoint, weight_files.digest(source))
+    return Weights(
+        source, shape, bool(pixels), state, checkpoint, weight_files.digest(source), guesses
+    )
 
 
 # Our name for each part, which is timm's, and then the others that it goes by: in Hugging Face's
@@ -104,14 +113,28 @@ _NAMES = [
     ("norm", "layernorm", "Transformer/encoder_norm"),
 ]
 _RENAMES = {theirs: row[0] for row in _NAMES for theirs in row}
+_RENAMES |= {  # torchvision's names -> ours
+    "class_token": "cls_token",
+    "encoder.pos_embedding": "pos_embed",
+    "conv_proj": "patch_embed.proj",
+    "#.ln_1": "#.norm1",
+    "#.self_attention.in_proj": "#.attn.qkv",
+    "#.self_attention.out_proj": "#.attn.proj",
+    "#.ln_2": "#.norm2",
+    "#.mlp.0": "#.mlp.fc1",
+    "#.mlp.3": "#.mlp.fc2",
+    "#.mlp.linear_1": "#.mlp.fc1",  # The files that torchvision downloads have these two.
+    "#.mlp.linear_2": "#.mlp.fc2",
+    "encoder.ln": "norm",
+}
 _ENDINGS = {"weight": ".weight", "kernel": ".weight", "scale": ".weight", "bias": ".bias", None: ""}
-# Only pretraining used these: its heads, the layer that feeds them, and the mask token.
-_DROPPED = {"head", "classifier", "pooler.dense", "pre_logits", "pre_logits.fc"}
-_DROPPED |= {"mask_token", "embeddings.mask_token"}
+# We have no use for a head of any design, the layer that feeds it, or pretraining's mask token.
+_DROPPED = re.compile(r"((dino_|ibot_)?heads?|classifier|fc|pooler|pre_logits)[./].*|.*mask_token")
 _NAME = re.compile(
-    r"(?:(?:blocks\.|encoder\.layer\.|layers\.|Transformer/encoderblock_)(\d+))?"  # a block,
+    r"(?:(?:blocks\.|encoder\.layer\.|layers\.|encoder\.layers\.encoder_layer_"
+    r"|Transformer/encoderblock_)(\d+))?"  # a block,
     r"(.*?)"  # a part,
-    r"(?:[./](weight|kernel|scale|bias))?"  # and an ending
+    r"(?:[./_](weight|kernel|scale|bias))?"  # and an ending
 )
 
 
@@ -123,7 +146,7 @@ def _rename(tensors: dict[str, Tensor], source: object) -> dict[str, Tensor]:
         block, part, ending = match.groups() if match else (None, name, None)
         if block:
             part = "#" + part
-        if part in _DROPPED or part.startswith(("dino_head.", "ibot_head.")):
+        if _DROPPED.fullmatch(name):
             continue
         ours = _RENAMES.get(part, "").replace("#", f"blocks.{block}") + _ENDINGS[ending]
         if part not in _RENAMES or ours in state or not tensor.is_floating_point():

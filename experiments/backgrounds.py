@@ -9,7 +9,6 @@ testing, half do. Each background is a folder inside the class, so it is scored 
 """
 
 import argparse
-import csv
 import os
 import random
 import shutil
@@ -24,6 +23,7 @@ from support import download
 from support.console import show
 from support.errors import InputError, plain_errors
 from support.files import rename, user_path
+from support.tables import read_csv
 
 ARCHIVE = "waterbird_complete95_forest2water2"
 URL = f"https://nlp.stanford.edu/data/dro/{ARCHIVE}.tar.gz"
@@ -37,14 +37,15 @@ def waterbirds(root: Path) -> list[tuple[str, Path]]:
     source = root / ARCHIVE
     if not source.is_dir():
         download.fetch(source, URL, md5=None)  # Its makers publish no checksum.
-    with open(source / "metadata.csv", encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    try:
-        places = [f"{SPLITS[r['split']]}/{CLASSES[r['y']]}/{PLACES[r['place']]}" for r in rows]
-        paths = [source / row["img_filename"] for row in rows]
-    except KeyError as error:
-        raise InputError(f"{file.name} is not Waterbirds' own: it has no {error}.") from None
-    return [(f"{place}/{path.name}", path) for place, path in zip(places, paths, strict=True)]
+    index, photos = source / "metadata.csv", []
+    for row in read_csv(index, ("img_filename", "y", "split", "place")):
+        path = source / row["img_filename"]
+        try:
+            name = f"{SPLITS[row['split']]}/{CLASSES[row['y']]}/{PLACES[row['place']]}/{path.name}"
+        except KeyError as error:
+            raise InputError(f"{index} has the unknown code {error} for {path.name}.") from None
+        photos.append((name, path))
+    return photos
 
 
 def part(photos: list[tuple[str, Path]], prefix: str) -> list[tuple[str, Path]]:
@@ -71,11 +72,7 @@ def cars_on_food(root: Path) -> Iterator[tuple[str, Image.Image]]:
     """A shortcut where the patches do help: each class of car stands on one kind of dish, nine
     times in ten. Every fourth training car is scored, on its usual dish and on another. No test
     photo of either data set is used, and no dish is used both for training and for scoring."""
-    (cars, _), (food, _), rng = (
-        data.load("cars", root),
-        data.load("food101", root),
-        random.Random(0),
-    )
+    cars, food, rng = data.load("cars", root)[0], data.load("food101", root)[0], random.Random(0)
     kinds = len(food.classes)
     dishes = [[i for i, label in enumerate(food.labels) if label == k] for k in range(kinds)]
 
@@ -102,6 +99,8 @@ def lay_out(folder: Path, photos: Layout) -> None:
         with tempfile.TemporaryDirectory(".part", f".{folder.name}", folder.parent) as scratch:
             for name, photo in photos:
                 (target := Path(scratch, "new", name)).parent.mkdir(parents=True, exist_ok=True)
+                if target.exists():  # Writing to a hard link would change the original.
+                    raise InputError(f"two photos would both become {folder / name}. Rename one.")
                 if isinstance(photo, Image.Image):
                     photo.save(target)
                     continue

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.intervals import between, mean_interval
+from experiments.intervals import accuracy_interval, mean_interval
 from experiments.records import Record, right
 from support.scores import MOST_GROUPS, large_groups
 from support.tables import by_column, escape, table
@@ -14,7 +14,7 @@ from support.tables import by_column, escape, table
 LEGEND = (
     "A group is a folder inside a class folder. Each figure is the percentage of its images that "
     "are right, with a 95% interval. Where two models have different worst groups, the difference "
-    "between those is not paired."
+    "between those is not paired. Of many groups, the worst is low partly by chance."
 )
 
 
@@ -26,12 +26,8 @@ class Model(NamedTuple):
 
 
 def members(run: Record) -> dict[str, list[int]]:
-    """Each group's images. If the groups are many, but the classes share a few folder names such
-    as day and night, then we pool each of those over the classes."""
-    groups = [name for name, count in run.get("groups", []) for _ in range(count)]
-    pooled = ["*/" + name.partition("/")[2] for name in groups]
-    many = len(set(groups)) > MOST_GROUPS >= len(set(pooled))
-    return large_groups(pooled if many else groups)
+    """Each group's images, by train.py's own rule."""
+    return large_groups([name for name, count in run.get("groups", []) for _ in range(count)])
 
 
 def answers(runs: dict[int, Record], seeds: list[int]) -> np.ndarray:
@@ -43,14 +39,22 @@ def worst(correct: np.ndarray, groups: dict[str, list[int]]) -> str:
     return min(groups, key=lambda name: correct[:, groups[name]].mean())
 
 
-def lead(ours: np.ndarray, theirs: np.ndarray, groups: dict[str, list[int]]) -> tuple[float, float]:
-    """How far one model's worst group is above another's, and the half-width of the interval."""
-    first, second = worst(ours, groups), worst(theirs, groups)
+def lead(ours: np.ndarray, theirs: np.ndarray, groups: dict[str, list[int]]) -> str:
+    """How far one model's worst group is above another's, with the interval."""
+    first, second = groups[worst(ours, groups)], groups[worst(theirs, groups)]
     if first == second:
-        return mean_interval((ours - theirs)[:, groups[first]])
-    a, half_a = mean_interval(ours[:, groups[first]])
-    b, half_b = mean_interval(theirs[:, groups[second]])
-    return a - b, math.hypot(half_a, half_b)
+        mean, half = mean_interval((ours - theirs)[:, first])
+        # Two models that agree on a few photos may still differ on as many as Wilson allows.
+        below = above = max(half, accuracy_interval(np.zeros((1, len(first))))[2])
+    else:  # Newcombe's method joins the two intervals.
+        a, a_low, a_high = accuracy_interval(ours[:, first])
+        b, b_low, b_high = accuracy_interval(theirs[:, second])
+        mean, below, above = (
+            a - b,
+            math.hypot(a - a_low, b_high - b),
+            math.hypot(a_high - a, b - b_low),
+        )
+    return f"{mean:+.1f} [{max(-100, mean - below):+.1f}, {min(100, mean + above):+.1f}]"
 
 
 def cells(model: Model) -> dict[str, str]:
@@ -59,19 +63,22 @@ def cells(model: Model) -> dict[str, str]:
     if not (groups := members(first)) or len({run["images"] for run in model.runs.values()}) > 1:
         return {}
 
-    def figure(mean: float, half: float, signed: bool = False) -> str:
-        low, high = between(mean, half, -100 * signed, 100)
-        return "{0:{3}.1f} [{1:{3}.1f}, {2:{3}.1f}]".format(mean, low, high, "+" * signed)
-
     correct = answers(model.runs, list(model.runs))
-    found = {name: figure(*mean_interval(correct[:, images])) for name, images in groups.items()}
+
+    def figure(group: str) -> str:
+        return "{:.1f} [{:.1f}, {:.1f}]".format(*accuracy_interval(correct[:, groups[group]]))
+
+    shown = [name for name in groups if len(groups) <= MOST_GROUPS or name.startswith("*/")]
     row = {"Data": escape(model.dataset), "Model": escape(model.label)}
-    row |= {escape(name): text for name, text in found.items() if len(found) <= MOST_GROUPS}
-    row["Worst group"] = found[worst(correct, groups)]
+    row |= {escape(name): figure(name) for name in shown}
+    row["Worst group"] = f"{figure(lowest := worst(correct, groups))} in {escape(lowest)}"
+    pooled = {name: images for name, images in groups.items() if name.startswith("*/")}
     for name, other in model.baselines.items():
-        if seeds := [s for s in model.runs if other.get(s, {}).get("images") == first["images"]]:
-            difference = lead(answers(model.runs, seeds), answers(other, seeds), groups)
-            row[f"Worst, minus {escape(name)}"] = figure(*difference, signed=True)
+        seeds = [s for s in model.runs if other.get(s, {}).get("images") == first["images"]]
+        both = answers(model.runs, seeds), answers(other, seeds)
+        row[f"Worst, minus {escape(name)}"] = lead(*both, groups)
+        if pooled:
+            row[f"Worst over all classes, minus {escape(name)}"] = lead(*both, pooled)
     return row
 
 

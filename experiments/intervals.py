@@ -4,7 +4,10 @@ import math
 from functools import cache
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+
+from evaluate import accuracy
 
 
 def mean_interval(values: ArrayLike) -> tuple[float, float]:
@@ -26,12 +29,26 @@ def between(mean: float, half: float, lowest: float, highest: float) -> tuple[fl
     return float(max(lowest, mean - half)), float(min(highest, mean + half))
 
 
-def seeds_needed(values: ArrayLike, most: int = 100) -> int | None:
-    """How many seeds would give an interval that excludes zero, if the mean and the spread stayed
-    as they are. The answer is None if even `most` would not."""
+def accuracy_interval(correct: np.ndarray) -> tuple[float, float, float]:
+    """The percentage of right answers in a table (seeds, images), and its interval's ends. That is
+    Wilson's interval, as train.py prints it, widened by the seeds' share as above."""
+    found = accuracy(torch.from_numpy(correct.mean(axis=0) / 100))
+    mean, (low, high) = found["top1"], found["top1_interval"]
+    seeds = _half_width(0, _spreads(correct)[1], len(correct))
+    below, above = math.hypot(mean - low, seeds), math.hypot(high - mean, seeds)
+    return mean, max(0, mean - below), min(100, mean + above)
+
+
+def what_would_settle(values: ArrayLike) -> str:
+    """What would give an interval that excludes zero, if the mean and spread stayed as they are."""
     table = np.asarray(values, dtype=float)
-    spreads, tried = _spreads(table), range(len(table) + 1, most + 1)
-    return next((n for n in tried if _half_width(*spreads, n) < abs(table.mean())), None)
+    from_images, seed_variance = _spreads(table)
+    for seeds in range(len(table) + 1, 101):
+        if _half_width(from_images, seed_variance, seeds) < abs(table.mean()):
+            return f"about {seeds} seeds"
+    if _half_width(0, seed_variance, len(table)) > from_images:
+        return "more seeds, since these differ widely"
+    return "more test images, since 100 seeds would not do"
 
 
 def _spreads(table: np.ndarray) -> tuple[float, float]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from dataclasses import fields
 from itertools import groupby
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from support.errors import InputError
-from support.flags import Values
+from support.flags import Values, quoted
 from support.scores import groups_of
 from support.tables import read_csv
 from svdvit import IDRSVD, POOLINGS, READOUTS, SELECTIONS, SSVA, Config
@@ -68,16 +69,27 @@ def results(folder: Path) -> Record:
     """All that a report needs from a finished run, small enough to keep in git."""
     history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     rows = read_csv(folder / "predictions.csv", ("image", "label", "correct"))
+    rows.sort(key=lambda row: row["image"])  # A spreadsheet may have changed their order.
+    groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
+    last, marks = history[-1], Counter(row["correct"] for row in rows)
+    hits = round(last["top1"] * last["count"] / 100)
+    if marks != Counter({"1": hits, "0": last["count"] - hits}) or (
+        "groups" in last and not groups
+    ):
+        raise InputError(
+            f"{folder / 'predictions.csv'} has been edited: it no longer agrees with the run's "
+            f"score. To write it again, give train.py --out {quoted(folder)} --resume."
+        )
     images = json.dumps([(row["image"], row["label"]) for row in rows])
     record = {
         "variant": stored_settings(folder)["variant"],  # what `auto` turned out to be
-        "split": history[-1]["split"],
-        "loss": history[-1]["loss"],
+        "split": last["split"],
+        "loss": last["loss"],
+        "skipped": sum(epoch["skipped"] for epoch in history),
         "curve": [round(epoch["top1"], 2) if "top1" in epoch else None for epoch in history],
         "images": hashlib.sha256(images.encode()).hexdigest()[:8],
         "correct": "".join(row["correct"] for row in rows),
     }
-    groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
     if any("/" in group for group in groups):  # a name, and how many images in a row have it
         record["groups"] = [(name, len(list(same))) for name, same in groupby(groups)]
     return record

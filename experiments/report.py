@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from experiments import group_report
-from experiments.intervals import between, mean_interval, seeds_needed
+from experiments.intervals import between, mean_interval, what_would_settle
 from experiments.records import (
     ALWAYS,
     OPTIONS,
@@ -151,6 +151,7 @@ def _row(cell: _Cell) -> dict[str, Any]:
         "finished": len(scores),
         "planned": len(cell.runs),
         "failed": sum("failure" in run for run in cell.runs),
+        "skipped": sum(run.get("skipped", 0) for run in cell.runs),
         "top1": float(np.mean(scores)) if scores else None,
         "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
         "paper": cell.runs[0]["paper"],
@@ -169,6 +170,8 @@ def _line(cell: _Cell) -> dict[str, str]:
     row = _row(cell)
     seeds = str(row["finished"])
     seeds += f" of {row['planned']}" if row["finished"] < row["planned"] else ""
+    seeds += f", {row['failed']} failed" if row["failed"] else ""
+    seeds += f", {row['skipped']} batches skipped" if row["skipped"] else ""
     top1 = "failed" if row["failed"] else "not run"
     if row["finished"]:
         top1 = f"{row['top1']:.2f}" + ("" if row["sd"] is None else f" ± {row['sd']:.2f}")
@@ -177,7 +180,7 @@ def _line(cell: _Cell) -> dict[str, str]:
         "Data (images)": escape(row["dataset"]) + images,
         "Model": escape(row["model"]),
         "Layer": "" if row["layer"] is None else str(row["layer"]),
-        "Seeds": seeds + (f", {row['failed']} failed" if row["failed"] else ""),
+        "Seeds": seeds,
         "Top-1 ± s.d.": top1,
     }
     for name, lead in cell.leads.items():
@@ -205,6 +208,10 @@ def _notes(cells: list[_Cell]) -> list[str]:
     notes = [legend] if leads else []
     if any(len(lead.pairs) == 1 for *_, lead in leads):
         notes.append("† One seed: the interval counts the images alone, and is too narrow.")
+    if any(run.get("skipped") for cell in cells for run in cell.runs):
+        notes.append(
+            "A batch is skipped if it isn't finite. In float16, about ten a run are normal."
+        )
     unsettled = [(c, name, x) for c, name, x in leads if len(x.pairs) > 1 and x.half > abs(x.mean)]
     if widest := sorted(unsettled, key=lambda each: -each[2].half)[:3]:
         listed = "; ".join(_advice(*each) for each in widest)
@@ -228,9 +235,8 @@ def _notes(cells: list[_Cell]) -> list[str]:
 
 def _advice(cell: _Cell, baseline: str, lead: _Lead) -> str:
     """What it would take to settle a difference whose interval holds zero."""
-    seeds = seeds_needed(lead.pairs)
-    needed = f"about {seeds} seeds" if seeds else "more test images, since 100 seeds would not do"
     layer = f" at layer {cell.settings['layer']}" if "layer" in cell.settings else ""
+    needed = what_would_settle(lead.pairs)
     return escape(f"{cell.label}{layer} against {baseline} on {cell.settings['dataset']}, {needed}")
 
 

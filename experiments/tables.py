@@ -66,7 +66,8 @@ class Run:
 
     def flags(self, root: Path) -> list[str]:
         # Without a named data set, --resume would refuse to start a new run.
-        given = {"dataset": self.values["dataset"]} | self.given
+        photos = [n for n in sorted(defaults.PHOTOS) if self.values[n] != defaults.PAPER[n]]
+        given = {name: self.values[name] for name in ("dataset", *photos)} | self.given
         return flags.as_flags({**given, "out": root / self.name, "resume": True})
 
 
@@ -227,7 +228,9 @@ def _carry_out(run: Run, root: Path) -> None:
         words += ["--device", f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"]
     with open(folder / "log.txt", "wb") as log:
         try:
-            code = subprocess.call([sys.executable, train.__file__, *words], stdout=log, stderr=log)
+            alone = os.environ | {"WORLD_SIZE": "1"}  # train.py refuses to be one of several.
+            command = [sys.executable, train.__file__, *words]
+            code = subprocess.call(command, stdout=log, stderr=log, env=alone)
         except KeyboardInterrupt:
             advice = "The same command goes on from here, with --reuse-older for any --redo."
             raise KeyboardInterrupt(advice) from None

@@ -10,6 +10,8 @@ from torchvision import datasets
 from support import download, shapes
 from support.console import note, some
 from support.errors import InputError
+from support.files import hash_file
+from support.flags import quoted
 from support.image_folders import Rows, class_folders, csv_advice, read_folder, row
 
 OFFICIAL = {  # classes, training images, test images
@@ -27,6 +29,7 @@ MARKS = {  # A user may mistake these folders for their own. Each is known by on
     "cars": ("stanford_cars", "devkit/cars_meta.mat"),
     "food101": ("food-101", "meta/train.json"),
 }
+CARS_LABELS = "b0a2b23655a3edd16d84508592a98d10"
 ARCHIVES = {  # the folder that each unpacks to: its address, and its md5
     "CUB_200_2011": (
         "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
@@ -58,8 +61,8 @@ def read(dataset: str, data_dir: str | Path) -> Found:
         inside = (root / mark).is_file()
         if inside or (dataset not in OFFICIAL and (root / folder / mark).is_file()):
             raise InputError(
-                f"{root} holds the data set {name}. Give --dataset {name} and, as --data-dir, "
-                f"the folder that holds {folder}: {root.resolve().parent if inside else root}"
+                f"{root} holds the data set {name}. Give --dataset {name} --data-dir "
+                + quoted(root.resolve().parent if inside else root)
             )
     if dataset not in OFFICIAL:
         if not root.is_dir():
@@ -173,6 +176,11 @@ def cars(root: Path) -> Found:
         )
     if find_spec("scipy") is None:
         raise OSError(f"the labels in {folder} are MATLAB files, which need: pip install scipy")
+    if hash_file(folder / labels["test"], "md5") != CARS_LABELS:  # Wrong ones circulate.
+        note(
+            f"{folder / labels['test']} is not the official file of test labels, whose md5 is "
+            f"{CARS_LABELS}. If its labels differ, the score means nothing."
+        )
     classes, train, test = listed(datasets.StanfordCars, folder)
     for part, rows in ("cars_train", train), ("cars_test", test):
         if (doubled := folder / part / part).is_dir():  # as Kaggle's copy unzips

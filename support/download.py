@@ -13,14 +13,16 @@ from urllib.request import Request, urlopen
 from tqdm import tqdm
 
 from support.console import say
+from support.errors import InputError
 from support.files import hash_file, locked, rename
 
 TIMEOUT = 45  # seconds of silence from the server
 Checksum = tuple[str, str]  # an algorithm's name, and the digest that the whole file has
 
 
-def download(url: str, path: Path, checksum: Checksum | None = None) -> None:
-    """The bytes collect in a .part file, which is renamed once it is whole."""
+def download(url: str, path: Path, checksum: Checksum | None = None, if_changed: str = "") -> None:
+    """The bytes collect in a .part file, which is renamed once it is whole. `if_changed` says how
+    to go on if the server now has another file than the one that we know."""
     part = path.with_name(path.name + ".part")
     with locked(path.with_name(f".{path.name}.lock"), wait=True):
         if path.exists():  # Another process downloaded it while we waited.
@@ -31,6 +33,10 @@ def download(url: str, path: Path, checksum: Checksum | None = None) -> None:
             if checksum and hash_file(part, checksum[0]) != checksum[1]:
                 if complete:  # More bytes can't mend it, so the next try starts again.
                     part.unlink()
+                    raise InputError(
+                        f"{url} has the wrong checksum: it was damaged on the way, or has changed "
+                        f"on the server. Try once more. To use a changed file, {if_changed}."
+                    )
                 raise OSError("its checksum is wrong")
         except (OSError, HTTPException) as error:
             kept = part.stat().st_size if part.exists() else 0
@@ -75,7 +81,7 @@ def fetch(folder: Path, url: str, md5: str | None) -> None:
         if folder.is_dir():  # Another process made it while we waited.
             return
         if downloaded := not archive.exists():
-            download(url, archive, ("md5", md5) if md5 else None)
+            download(url, archive, ("md5", md5) if md5 else None, f"unpack it as {folder}")
         try:
             if md5 and not downloaded and hash_file(archive, "md5") != md5:
                 raise tarfile.TarError("wrong checksum")

@@ -23,27 +23,43 @@ def plain_errors(smaller: str = "--micro-batch") -> Iterator[None]:
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
-        if any(words in f"{error} {error.__cause__}" for words in NO_SHARED_MEMORY):
-            sys.exit(
-                "error: the loader's workers ran out of shared memory. In Docker, raise it with "
-                "--shm-size 8g. Or give --workers 0."
-            )
-        if type(error).__name__ in ("BackendCompilerFailed", "InductorError", "TritonMissing"):
-            cause = next((line for line in str(error).splitlines() if "Compiler" in line), error)
-            sys.exit(
-                f"error: --compile failed ({str(cause).splitlines()[0][:200]}). It needs a C++ "
-                "compiler, and Triton on CUDA. Install those, or give --no-compile."
-            )
-        known = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not known and not any(words in str(error) for words in OUT_OF_MEMORY):
+        if not (explanation := explain(error, smaller)):
             raise
-        sys.exit(
-            f"error: the device ran out of memory. Lower {smaller}. If that doesn't help, the "
-            "model is too large: a wide readout's head grows with the number of classes."
-        )
+        sys.exit(f"error: {explanation}")
     except KeyboardInterrupt as stop:  # Its message, if any, says how to resume.
         say(f"\nStopped. {stop}".rstrip())
         sys.exit(130)
+
+
+def explain(error: Exception, smaller: str) -> str | None:
+    """What to say of a failure that comes from the machine, and not from a bug."""
+    text = f"{error} {error.__cause__}"
+    if any(words in text for words in NO_SHARED_MEMORY):
+        return (
+            "the loader's workers ran out of shared memory. In Docker, raise it with "
+            "--shm-size 8g. Or give --workers 0."
+        )
+    if str(error).startswith("DataLoader worker"):
+        return (
+            f"{first_line(error.__cause__ or error)} A system that runs out of memory kills "
+            "processes, so try fewer --workers. Add --resume to go on with a run."
+        )
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        w in text for w in OUT_OF_MEMORY
+    ):
+        return (
+            f"the device ran out of memory. Lower {smaller}. If that doesn't help, the model is "
+            "too large: a wide readout's head grows with the number of classes."
+        )
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        cause = first_line(getattr(error, "inner_exception", error))
+        return f"--compile failed: {cause} To go without it, give --no-compile."
+    return None
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, as one sentence of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300].rstrip(". ") + "."
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 Both arrive as text and go through `convert`, so they accept the same spellings. We don't let YAML
 guess the types, because it would read `1e-4` as a string, and a folder named `no` as a boolean.
-The last two functions go the other way, from values to a command line that the user can paste.
+The last three functions go the other way, from values to a command line that the user can paste.
 """
 
 import argparse
@@ -16,7 +16,8 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
@@ -39,7 +40,8 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")  # One line, in place of a page of usage.
 
 
-def parser(declared: type, nargs: str | None = None) -> Parser:
+@cache
+def parser(declared: Any, nargs: str | None = None) -> Parser:
     """A flag for each field of a dataclass. Its help is the comment at the end of the field's line,
     and its group the last comment like `# -- Title --` above it."""
     result = Parser(
@@ -52,13 +54,14 @@ def parser(declared: type, nargs: str | None = None) -> Parser:
     )
     first = group = result.add_argument_group("What most runs need")
     first.add_argument("--config", metavar="FILE", help="a YAML file of settings (default: none)")
-    source = "".join(inspect.getsource(c) for c in declared.__mro__ if is_dataclass(c))
+    source = "".join(inspect.getsource(c) for c in declared.__mro__[:-1])
     left = {field.name: field for field in fields(declared)}
     for title, name, comment in re.findall(LINE, source, re.MULTILINE):
         group = result.add_argument_group(title) if title else group
         if field := left.pop(name, None):
+            listed = f": {', '.join(declared.CHOICES[name])}" if name in declared.CHOICES else ""
             default = "unset" if field.default is None else field.default
-            text = f"{comment} (default: {default})".replace("%", "%%")
+            text = f"{comment}{listed} (default: {default})".replace("%", "%%")
             kind: Any = {"metavar": "X", "nargs": nargs}
             kind = {"action": argparse.BooleanOptionalAction} if field.type is bool else kind
             flag = "--" + name.replace("_", "-")
@@ -156,5 +159,10 @@ def command(script: str, *arguments: str) -> str:
         python = "python" if shutil.which("python") == sys.executable else sys.executable
         path = Path(__file__).resolve().parent.with_name(f"{script}.py")
         start = [python, path.name if path.parent == Path.cwd() else str(path)]
-    words = [*start, *arguments]
+    return quoted(*start, *arguments)
+
+
+def quoted(*parts: object) -> str:
+    """Words that a shell will read back as they are, whatever spaces or signs they hold."""
+    words = list(map(str, parts))
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

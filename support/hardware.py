@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from support.console import note, say
-from support.errors import InputError
+from support.errors import InputError, first_line
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 CPU_MEMORY = 3e9  # the bytes that we allow a pass on a CPU, where a larger one is no faster
@@ -41,10 +41,9 @@ def pick_device(name: str) -> torch.device:
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(
-            f"can't use the device {name!r} ({cause}). Give another --device, such as cpu, or see "
-            "docs/machines.md."
+            f"can't use the device {name!r}: {first_line(error)} Give another --device, such as "
+            "cpu, or see docs/machines.md."
         ) from error
     device = torch.device(name)
     if device.type == "cuda" and device.index is not None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from support.console import note, some
 from support.errors import InputError
+from support.flags import quoted
 from support.photo_files import SUFFIXES
 
 TRAIN_WORDS = ("train", "training", "trainval")
@@ -191,7 +192,8 @@ def read_folder(root: Path) -> tuple[Rows, Rows]:
         raise InputError(
             f"{split} looks like a split, not a class, but {root} holds "
             f"{', '.join(path.name for path in subfolders(root)[:6])}. Name one split train and "
-            f"one test, or give --dataset {split}. If it is a class, rename it." + csv_advice(root)
+            f"one test, or give --dataset {quoted(split)}. If it is a class, rename it."
+            + csv_advice(root)
         )
 
     train = class_folders(inside(trains[0]), root)

@@ -1,12 +1,14 @@
 """What a score holds, and how it is printed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import PurePosixPath
 from typing import TypedDict
 
 from torch import Tensor
 
 MOST_GROUPS = 8  # to print
+FEWEST = 5  # photos in a group that is scored
+MANY = "--json lists them all. Of many groups, a few do badly by chance."
 
 
 class Accuracy(TypedDict):
@@ -43,15 +45,17 @@ def groups_of(names: list[str], classes: list[str]) -> list[str]:
 def large_groups(groups: list[str]) -> dict[str, list[int]]:
     """The indices of the photos in each group that is large enough to be scored.
 
-    Among many small groups, such as the clips of a video, one will do badly by chance alone. So
-    where there are many, each needs more photos. With no subfolders there are no groups.
+    If the groups are many, but the classes share a few folder names such as day and night, we add
+    each of those as a group over all classes: "*/day". With no subfolders there are no groups.
     """
-    members: dict[str, list[int]] = {group: [] for group in sorted(set(groups))}
+    members, pooled = defaultdict(list), defaultdict(list)
     for index, group in enumerate(groups):
         members[group].append(index)
-    fewest = 5 if len(members) <= MOST_GROUPS else 30
-    large = {group: found for group, found in members.items() if len(found) >= fewest}
-    return large if any("/" in group for group in large) else {}
+        pooled["*/" + group.partition("/")[2]].append(index)
+    if len(members) > MOST_GROUPS >= len(pooled):
+        members |= {name: found for name, found in pooled.items() if name != "*/"}
+    large = {name: members[name] for name in sorted(members) if len(members[name]) >= FEWEST}
+    return large if any("/" in name for name in large) else {}
 
 
 def with_interval(accuracy: Accuracy) -> str:
@@ -66,16 +70,24 @@ def describe(scores: Scores) -> str:
         f"on {scores['count']:,} {scores['split']} images"
     ]
     if groups := scores.get("groups"):
-        shown = sorted(groups, key=lambda name: groups[name]["top1"])[:MOST_GROUPS]
-        for name in sorted(shown):
+        own = {name: group for name, group in groups.items() if not name.startswith("*/")}
+        hidden = sorted(own, key=lambda name: own[name]["top1"])[MOST_GROUPS:]
+        for name in sorted(groups.keys() - hidden):
             lines.append(f"  {name}: {with_interval(groups[name])} on {groups[name]['count']:,}")
-        if hidden := len(groups) - len(shown):
-            lines.append(f"  {hidden:,} other groups did at least as well. --json lists them all.")
-        if small := scores["count"] - sum(group["count"] for group in groups.values()):
-            lines.append(f"  {small:,} images are in groups that are too small to score.")
+        if hidden:
+            lines.append(f"  {len(hidden):,} other groups did at least as well. {MANY}")
+        if small := scores["count"] - sum(group["count"] for group in own.values()):
+            lines.append(f"  {small:,} images are in groups that are too small to score alone.")
         worst = scores["worst_group"]
         lines.append(f"Worst group: {worst['group']}, {with_interval(worst)}")
     return "\n".join(lines)
+
+
+def is_guessing(scores: Scores, classes: int) -> bool:
+    """Whether the mean per class is within two standard errors, and five points, of a guess's."""
+    chance = 100 / classes
+    margin = min(5, 2 * (chance * (100 - chance) / scores["count"]) ** 0.5)
+    return classes > 1 and scores["mean_per_class"] <= chance + margin
 
 
 def mistakes(logits: Tensor, labels: list[int], names: list[str]) -> str:

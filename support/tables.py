@@ -7,7 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from support.errors import InputError
 from support.files import atomic
+
+FORMULA = ("=", "+", "-", "@", "\t", "\r")  # what one may start with
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") -> None:
@@ -15,8 +18,7 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") 
     mark to read UTF-8, but that can trip other programs, so only a file beyond ASCII gets one."""
 
     def cell(value: Any) -> Any:
-        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return "'" + value if risky else value
+        return "'" + value if isinstance(value, str) and value.startswith(FORMULA) else value
 
     with atomic(path) as file:
         table = io.StringIO()
@@ -26,8 +28,22 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]], newline: str = "\r\n") 
 
 
 def read_csv(path: Path, columns: Sequence[str]) -> list[dict[str, str]]:
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
+    """These columns of each row that fills them all, which a blank row or one of totals doesn't.
+    A spreadsheet may have saved the file again, with semicolons or tabs."""
+
+    def cell(text: str) -> str:
+        return text[1:] if text.startswith("'") and text[1:].startswith(FORMULA) else text
+
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            delimiter = max(",;\t", key=file.readline().count)
+            file.seek(0)
+            rows = list(reader := csv.DictReader(file, delimiter=delimiter))
+    except (UnicodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file in UTF-8 ({error}). Save it as one.") from error
+    if missing := [name for name in columns if name not in (reader.fieldnames or ())]:
+        raise InputError(f"the first line of {path} must name the column {missing[0]}.")
+    return [{n: cell(row[n]) for n in columns} for row in rows if all(row[n] for n in columns)]
 
 
 def by_column(rows: list[dict[str, Any]], last: str) -> tuple[list[str], list[list[Any]]]:

@@ -119,5 +119,6 @@ def complete_shape(source: str, known: dict[str, Any], asked: dict[str, Any]) ->
     if "heads" not in shape:
         if shape["dim"] % 64:
             raise InputError(f"nothing says how many heads {source} has. Give --heads.")
-        shape["heads"] = shape["dim"] // 64  # Nearly every published ViT has 64 numbers a head.
+        # Nearly every published ViT has 64 numbers a head, but not the huge one.
+        shape["heads"] = dict(TIMM.values()).get(shape["dim"], shape["dim"] // 64)
     return BASE | shape

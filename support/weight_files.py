@@ -1,21 +1,22 @@
 """Finding a file of weights, by its name or path, and reading the tensors in it."""
 
-import argparse
 import json
 import os
 import re
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from support.console import say
+from support.console import say, some
 from support.download import download
-from support.errors import InputError
+from support.errors import InputError, first_line
 from support.files import hash_file, hash_of, user_path
 
 # PAPER-SILENT: which ImageNet-21k weights. `in21k` is the ViT authors' own. The paper used timm,
@@ -35,7 +36,10 @@ NAMED = {  # the repository on huggingface.co, and its file's SHA-256
     ),
 }
 IN_A_FOLDER = ("ckpt.pt", "model.safetensors", "pytorch_model.bin")
-PREFIXES = r"^((module|_orig_mod|model|vit|dinov2|backbone)\.|opt/target/)+"
+# Every layout's name for the class token. Whatever stands before it is a wrapper's prefix.
+CLASS_TOKEN = re.compile(r"(|.*?[./])(embeddings\.cls_token|cls_token|class_token|cls)")
+PREFERRED = ("model", "state_dict", "teacher")  # where a file holds several, such as an average
+IF_CHANGED = "download it and its config.json into a folder, and give that folder as --weights"
 
 
 def locate(source: str) -> Path:
@@ -44,8 +48,7 @@ def locate(source: str) -> Path:
         for path in (user_path(source), *(user_path(source) / name for name in IN_A_FOLDER)):
             if path.is_file():
                 return path
-        names = ", ".join(NAMED)
-        raise FileNotFoundError(f"there is no weights file {source}. The names are {names}.")
+        raise FileNotFoundError(why_absent(source))
     repository, sha256 = NAMED[source]
     path = Path(torch.hub.get_dir(), "checkpoints", repository.partition("/")[2] + ".safetensors")
     if path.exists() and hash_file(path, "sha256") != sha256:
@@ -53,8 +56,26 @@ def locate(source: str) -> Path:
         path.unlink(missing_ok=True)
     if not path.exists():
         hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        download(f"{hub}/{repository}/resolve/main/model.safetensors", path, ("sha256", sha256))
+        url = f"{hub}/{repository}/resolve/main/model.safetensors"
+        download(url, path, ("sha256", sha256), IF_CHANGED)
     return path
+
+
+def why_absent(source: str) -> str:
+    if any((path := user_path(source)).glob("*.index.json")):
+        return (
+            f"{source} holds its weights in shards. Save them as one file, with "
+            'save_pretrained(folder, max_shard_size="100GB").'
+        )
+    if ((path.parent if path.name == "ckpt.pt" else path) / "config.yaml").exists():
+        return (
+            f"{source} is a run with no checkpoint: it stopped before its first, or a grid deleted "
+            "that. Resume it, or give the grid --redo with its variant, and --keep-checkpoints."
+        )
+    problem = f"there is no weights file {source}. The names are {', '.join(NAMED)}."
+    if re.fullmatch(r"(hf.hub:)?[\w-]+/[\w.-]+|vit_\w+(\.\w{5,})?", source) and not path.exists():
+        problem += " If that is a model on a hub, download its files, and give their folder."
+    return problem
 
 
 def digest(source: str) -> str | None:
@@ -73,39 +94,57 @@ def check_new(path: Path) -> None:
 
 
 def unwrapped(content: dict[str, Any], path: Path) -> dict[str, Tensor]:
-    """The state dict, without the outer keys and the name prefixes that training scripts add."""
-    for key in ("model", "state_dict", "teacher"):
-        if isinstance(content.get(key), dict):
-            content = content[key]
-    tensors = {}
-    for name, tensor in content.items():
-        if not isinstance(tensor, Tensor):
-            raise InputError(f"{path} is not a state dict: its {name} is not a tensor.")
-        name = re.sub(r"\bblocks\.\d+\.(?=\d)", "blocks.", name)  # DINOv2 may group its blocks.
-        tensors[re.sub(PREFIXES, "", name)] = tensor.detach()
-    if len(tensors) != len(content):
-        raise InputError(f"{path} holds more than one model. Save the one you want by itself.")
-    return tensors
+    """The one ViT in a file, without the outer keys and the prefixes that training scripts add."""
+    if not (found := dict(vits_in(content, ""))):
+        raise InputError(f"{path} holds no state dict of a ViT: none has a class token.")
+    if len(found) > 1:
+        raise InputError(f"{path} holds several models ({some(list(found))}). Save one by itself.")
+    (state,) = found.values()
+    # DINOv2 may group its blocks, as in blocks.0.3.
+    return {re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", name): x for name, x in state.items()}
 
 
-def read_file(path: Path) -> dict[str, Any]:
+def vits_in(content: dict[Any, Any], place: str) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each ViT's place and tensors. What lies outside its prefix, such as a head, is left out."""
+    tensors = {str(name): x.detach() for name, x in content.items() if isinstance(x, Tensor)}
+    for prefix in (match[1] for match in map(CLASS_TOKEN.fullmatch, tensors) if match):
+        own = {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}
+        yield place + prefix, own
+    inner = {key: value for key, value in content.items() if isinstance(value, dict)}
+    for key in [key for key in PREFERRED if key in inner][:1] or inner:
+        yield from vits_in(inner[key], f"{place}{key}: ")
+
+
+class Ignored:
+    """Stands in for every object in a file that is no tensor or plain value, such as a script's
+    saved flags or a NumPy number. So the file loads, and none of the code that it names is run."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+def read_file(path: Path) -> dict[Any, Any]:
     """Read any of the three formats, in a way that can't run code from the file."""
+    foreign = ["argparse.Namespace"]
     try:
         if path.suffix.lower() == ".safetensors":
             return read_safetensors(path)
         if path.suffix.lower() == ".npz":
             with np.load(path, allow_pickle=False) as arrays:
                 return {name: torch.from_numpy(array) for name, array in arrays.items()}
-        if zipfile.is_zipfile(path) and zipfile.ZipFile(path).testzip():
-            raise zipfile.BadZipFile  # torch.load doesn't look at the checksums.
-        with torch.serialization.safe_globals([argparse.Namespace]):  # a script's saved flags
+        if zipfile.is_zipfile(path):
+            if zipfile.ZipFile(path).testzip():  # torch.load doesn't look at the checksums.
+                raise ValueError("it is damaged, since a checksum is wrong")
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if any(name.startswith("torch.nn.modules.linear") for name in foreign):
+            raise ValueError("it holds a whole pickled model. Save its state_dict() instead")
+        with torch.serialization.safe_globals([(Ignored, name) for name in foreign]):
             content = torch.load(path, map_location="cpu", weights_only=True)
-        return content if isinstance(content, dict) else dict(content)
+        return content if isinstance(content, dict) else dict(enumerate(content))
     except Exception as error:  # What a broken file raises depends on where it broke.
-        raise InputError(
-            f"{path} is damaged, or is not a .safetensors, .npz, .pt or .bin file that holds only "
-            "tensors and plain values."
-        ) from error
+        cause = error.__context__ if isinstance(error, UnpicklingError) else None
+        raise InputError(f"can't read weights from {path}: {first_line(cause or error)}") from error
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -120,6 +159,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
             begin, end = entry["data_offsets"]
             file.seek(start + begin)
             raw = torch.from_numpy(np.fromfile(file, np.uint8, end - begin))
+            if len(raw) < end - begin:
+                raise ValueError("it is cut short")
             kind = dtypes.get(entry["dtype"])  # Other types stay bytes, and the converter says so.
             tensors[name] = raw.view(kind).view(entry["shape"]) if kind else raw
     return tensors

@@ -23,10 +23,6 @@ from support.shapes import draw_shape
 from svdvit import Config, SVDViT
 from workflow import starting
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # Each process has a core, and so do its children.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    torch.set_num_threads(1)
-
 ROOT = Path(__file__).parent.parent
 CPU = Machine(torch.device("cpu"), "float32")
 SMALL = {
@@ -169,6 +165,11 @@ def fails(main, *arguments):
     message = stop.value.code
     assert isinstance(message, str) and message.startswith("error: ") and "\n" not in message
     return message
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # Each of pytest's processes then has one core.
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)

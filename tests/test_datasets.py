@@ -67,7 +67,7 @@ def test_aircraft_with_its_real_labels(real_data, tmp_path, capsys):
     assert test.picture(0).size == (50, 40) and np.asarray(test.picture(0)).min() == 255
 
 
-def test_cars_with_its_real_labels(real_data, tmp_path, monkeypatch):
+def test_cars_with_its_real_labels(real_data, tmp_path, monkeypatch, capsys):
     folder = copy_labels(real_data, "stanford_cars", tmp_path)
     with pytest.raises(FileNotFoundError, match="no official download.*car_data.*cars_train"):
         data.load("cars", tmp_path)
@@ -79,6 +79,15 @@ def test_cars_with_its_real_labels(real_data, tmp_path, monkeypatch):
     truth = scipy.io.loadmat(folder / "cars_test_annos_withlabels.mat")["annotations"]["class"][0]
     assert (len(train.classes), len(train)) == (196, 8144)
     assert test.labels == [label.item() - 1 for label in truth]
+
+    assert capsys.readouterr().err == ""
+    official = (path := folder / "cars_test_annos_withlabels.mat").read_bytes()
+    annotations = scipy.io.loadmat(path)["annotations"]
+    annotations["class"] = np.roll(annotations["class"], 1)
+    scipy.io.savemat(path, {"annotations": annotations})
+    data.load("cars", tmp_path)
+    assert hashlib.md5(official).hexdigest() in capsys.readouterr().err
+    path.write_bytes(official)
 
     for part in ("cars_train", "cars_test"):  # Kaggle's copy doubles both folders.
         (folder / part).rename(folder / "inner")
@@ -123,7 +132,7 @@ def test_a_cut_download_is_never_taken_for_a_whole_one(
     archive = serve(server, monkeypatch, "CUB_200_2011", CUB, with_sum)
     whole = archive.read_bytes()
     archive.write_bytes(whole[:-lost])
-    with pytest.raises(OSError, match="a.tgz"):
+    with pytest.raises((OSError, ValueError), match="a.tgz"):
         data.load("cub")
     assert not list((tmp_path / "data").glob("CUB*"))
     if not with_sum and lost > 5:  # This one was cut too early to look like an archive at all.
@@ -204,5 +213,5 @@ def test_importing_reads_none_of_torchvisions_private_names():
 def test_cubs_own_folder_in_the_wrong_flag_says_what_to_type(tmp_path, dataset, data_dir):
     noise_photos("here/CUB_200_2011/images/gull", "here/CUB_200_2011/segmentations/gull")
     (tmp_path / "here/CUB_200_2011/image_class_labels.txt").touch()
-    with pytest.raises(ValueError, match="Give --dataset cub and, as --data-dir, .*here$"):
+    with pytest.raises(ValueError, match="Give --dataset cub --data-dir .*here$"):
         data.load(dataset, data_dir)

@@ -47,7 +47,7 @@ def serving(*limits, stall=False, ranges=True, length=True, content=CONTENT):
 
 
 def attempt(url):
-    with pytest.raises(OSError, match=url):
+    with pytest.raises((OSError, ValueError), match=url):
         download.download(url, Path("file"), CHECKSUM)
     assert not Path("file").exists()
 

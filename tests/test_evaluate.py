@@ -189,7 +189,9 @@ def test_a_folder_is_labelled_and_one_bad_photo_costs_no_other(checkpoint, capsy
     assert "003.jpg is empty" in said and len(out.splitlines()) == 19
 
     model, saved = load_checkpoint(checkpoint)
-    assert len(rows := read_csv("answers.csv")) == 19
+    bad = (rows := read_csv("answers.csv")).pop(3)
+    assert (bad["image"], bad["prediction"], len(rows)) == ("'=new/003.jpg", "", 19)
+    assert "empty" in bad["error"] and not any(row["error"] for row in rows)
     for row in rows:
         assert row["image"].startswith("'=new")
         image = preprocess(data.read_image(row["image"][1:]), 16, 0.875)
@@ -200,7 +202,8 @@ def test_a_folder_is_labelled_and_one_bad_photo_costs_no_other(checkpoint, capsy
         assert found == pytest.approx(expected.tolist(), abs=1e-4)
 
     fails(evaluate.main, *arguments, "--json", "--top", 9)
-    assert [len(answer["top"]) for answer in json.loads(capsys.readouterr().out)] == [3] * 19
+    answers = json.loads(capsys.readouterr().out)
+    assert "empty" in answers.pop(3)["error"] and [len(each["top"]) for each in answers] == [3] * 19
 
 
 def test_labelled_images_get_their_truth_and_the_most_confused_pairs(checkpoint, capsys):

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import scipy.stats
 import torch
-from conftest import as_json, flags, noise_photos
+from conftest import as_json, fails, flags, noise_photos, run
+from PIL import Image
 
 import data
 import evaluate
@@ -39,11 +40,32 @@ def test_without_subfolders_there_are_no_groups():
     assert not scored({"a": 40, "b": 40}, {}).keys() & {"groups", "worst_group"}
 
 
-def test_tiny_groups_neither_flood_the_output_nor_pose_as_the_worst():
-    clips = {f"a/clip{i}": 12 for i in range(200)}
-    assert "groups" not in scored(clips | {"b": 50}, {"a/clip0": 0})
-    scores = scored(clips | {"b/day": 50, "b/night": 50}, {"a/clip0": 0, "b/night": 30})
-    assert scores["worst_group"]["group"] == "b/night" and len(describe(scores).splitlines()) == 5
+def test_a_bad_group_among_many_small_ones_is_named_and_the_rest_do_not_flood_the_output():
+    scores = scored(
+        {f"a/clip{i}": 12 for i in range(200)} | {"b": 50, "a/x": 4}, {"a/clip7": 0, "a/x": 0}
+    )
+    assert scores["worst_group"]["group"] == "a/clip7" and len(describe(scores).splitlines()) == 12
+
+
+@pytest.mark.parametrize("classes", [list("abcde"), ["+ve", "-ve"]])
+def test_train_and_the_report_name_the_same_worst_group_with_the_same_interval(classes, capsys):
+    for name, colour in zip(classes, ["red", "green", "blue", "yellow", "cyan"], strict=False):
+        for place in f"train/{name}", f"test/{name}/land", f"test/{name}/water":
+            noise_photos(f"set/{place}", count=8)
+            paint = Image.new(
+                "RGB", (96, 64), "green" if place == f"test/{classes[0]}/water" else colour
+            )
+            for path in Path("set", place).iterdir():
+                Image.blend(Image.open(path), paint, 0.7).save(path)
+    worst = run("set", "run", variant="cls", epochs=8, augment=False)["worst_group"]
+    high = 100 * scipy.stats.binomtest(0, 8).proportion_ci(method="wilson").high
+    assert (worst["group"], worst["top1_interval"]) == (
+        f"{classes[0]}/water",
+        pytest.approx([0, high]),
+    )
+    report.main(["run"])
+    assert f"| 0.0 [0.0, {high:.1f}] in {classes[0]}/water |" in (out := capsys.readouterr().out)
+    assert len(classes) > 2 or out.count(f"100.0 [{100 - high:.1f}, 100.0]") == 3
 
 
 def test_of_many_large_groups_only_the_worst_are_printed():
@@ -82,7 +104,8 @@ def test_the_worst_groups_lead_is_paired_where_it_can_be():
 
     ends = scipy.stats.ttest_1samp([100] * 4 + [0] * 36, 0).confidence_interval()
     assert lead(runs(24, 40), runs(20, 40)) == f"+10.0 [{ends.low:+.1f}, {ends.high:+.1f}]"
-    assert lead(runs(40, 24), runs(20, 40)).startswith("+10.0 [-12.")
+    assert lead(runs(40, 24), runs(20, 40)).startswith("+10.0 [-11.")
+    assert lead(runs(40, 40), runs(40, 40)) == "+0.0 [-8.8, +8.8]"
 
 
 def test_a_report_pools_many_groups_by_their_folders_names():
@@ -109,3 +132,24 @@ def test_waterbirds_is_downloaded_and_laid_out(server, monkeypatch):
     assert len(found) == 12 and found["here/waterbirds/train/waterbird/land"] == "1"
     assert found["here/waterbirds/val/landbird/water"] == "6"
     assert found["here/waterbirds/test/waterbird/water"] == "11"
+
+
+@pytest.mark.parametrize("comma, last", [(",", ""), (";", "Total;3;3;"), ("\t", "\t\t\t")])
+def test_waterbirds_index_as_a_spreadsheet_saves_it(comma, last):
+    (source := Path(backgrounds.ARCHIVE)).mkdir()
+    lines = ["img_filename,y,split,place", "a/1.jpg,0,0,1", "a/2.jpg,1,2,0"]
+    (source / "metadata.csv").write_text(
+        "\r\n".join([*lines, last]).replace(",", comma), "utf-8-sig"
+    )
+    found = [name for name, _ in backgrounds.waterbirds(Path())]
+    assert found == ["train/landbird/water/1.jpg", "test/waterbird/land/2.jpg"]
+
+
+def test_two_photos_of_one_name_in_a_group_are_refused_and_both_kept():
+    for name in "ab":
+        Path(backgrounds.ARCHIVE, name).mkdir(parents=True)
+        Path(backgrounds.ARCHIVE, name, "1.jpg").write_text(name)
+    index = "img_filename,y,split,place\na/1.jpg,0,0,1\nb/1.jpg,0,0,1"
+    Path(backgrounds.ARCHIVE, "metadata.csv").write_text(index)
+    assert "1.jpg" in fails(backgrounds.main, "--data-dir", ".")
+    assert sorted(path.read_text() for path in Path().rglob("*.jpg")) == ["a", "b"]

@@ -1,4 +1,5 @@
 import csv
+import math
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,8 @@ import pytest
 from conftest import ROOT, fails, run
 from PIL import Image
 
-from experiments import report
+import train
+from experiments import records, report
 
 
 def record(variant, seed, correct, dataset="cars", images="same", **settings):
@@ -23,8 +25,8 @@ def record(variant, seed, correct, dataset="cars", images="same", **settings):
     }
 
 
-def rows(records):
-    report.write(records, Path("r"))
+def rows(runs):
+    report.write(runs, Path("r"))
     return list(csv.DictReader(Path("r.csv").read_text("utf-8").splitlines()))
 
 
@@ -140,3 +142,52 @@ def test_runs_that_were_typed_by_hand_are_paired(photos, capsys):
     assert "| spc " in spc and " lr=0.03 | 2 | 2 |" in spc and f"{lead:+.2f} [" in spc
     assert "seed" in fails(report.main, "cls0", "cls0")
     assert "photos" in fails(report.main, "cls0", "photos")
+
+
+def test_seeds_that_differ_widely_call_for_more_seeds():
+    plain = [record("cls", seed, "1" * 500 + "0" * 500) for seed in range(3)]
+    wild = [
+        record("spc", seed, "1" * n + "0" * (1000 - n)) for seed, n in enumerate([700, 280, 530])
+    ]
+    assert "more seeds" in report.markdown(plain + wild)
+
+
+def test_skipped_batches_show(photos, monkeypatch, capsys):
+    step, factors = train.step, iter([1, 1, 1, math.nan, 1, 1])
+    monkeypatch.setattr(train, "step", lambda learner, x, y: step(learner, next(factors) * x, y))
+    run(photos, "run")
+    report.main(["run"])
+    assert "| 1, 1 batches skipped |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda lines: [line.replace(",", ";").replace(";0.", ";0,") for line in lines],
+        lambda lines: [*lines, "Total,,,,7", ",,,,"],
+        lambda lines: [lines[0], *sorted(lines[1:], reverse=True)],
+    ],
+)
+def test_predictions_that_a_spreadsheet_has_saved_give_the_same_record(checkpoint, save):
+    before, path = records.results(Path("run")), Path("run/predictions.csv")
+    path.write_text("\r\n".join(save(path.read_text().splitlines())), "utf-8-sig")
+    assert records.results(Path("run")) == before
+
+
+@pytest.mark.parametrize(
+    "save, cause",
+    [
+        (lambda text: (text + "Total,3,3,1,1").encode(), "edited"),
+        (lambda text: text.rpartition("wren/")[0].encode(), "edited"),
+        (lambda text: ("My run\n" + text).encode(), "first line"),
+        (lambda text: text.encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_predictions_that_have_changed_are_refused_and_can_be_written_again(
+    checkpoint, save, cause
+):
+    before, path = records.results(Path("run")), Path("run/predictions.csv")
+    path.write_bytes(save(path.read_text()))
+    assert cause in fails(report.main, "run")
+    train.main(["--out", "run", "--resume"])
+    assert records.results(Path("run")) == before

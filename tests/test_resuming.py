@@ -56,7 +56,7 @@ def test_a_replaced_weights_file_is_refused_with_a_way_out(checkpoint, photos):
     scores = run(photos, "second", weights=checkpoint)
     shutil.copy("other/ckpt.pt", checkpoint)
     message = fails(train.main, *flags(photos, "second", resume=True, weights=checkpoint))
-    assert "--out RUN --resume" in message
+    assert "--out second --resume" in message
     assert train.run(["--out", "second", "--resume"]) == scores
 
 

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import torchvision
 import transformers
 from conftest import SMALL, fails, first_model, parse, run, weights_file
 
@@ -129,7 +130,7 @@ def test_with_no_config_file_one_line_says_what_is_assumed(reference, capsys):
     torch.save(wide.state_dict(), "wide.pt")
     assert from_flags("wide.pt").config.heads == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert "assume heads 2, norm_eps 1e-12, pixels scaled to [-1, 1]" in line
+    assert "assume heads 2, norm_eps 1e-06, pixels scaled to [-1, 1]" in line
     torch.save(reference.state_dict(), "narrow.pt")
     assert "Give --heads" in fails(train.main, "--weights", "narrow.pt")
 
@@ -211,6 +212,89 @@ def test_a_run_resumes_without_its_weights_file(reference, photos):
     train.main(arguments)
     Path("w.pt").unlink()
     assert train.run(arguments)["out"].endswith("run1")
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("code-was-run", "w")
+
+
+def renamed(state, old, new):
+    return {name.replace(old, new, 1): tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda state: {
+            "epoch": 3,
+            "model_state_dict": state,
+            "optimizer_state_dict": {"state": {}},
+        },
+        lambda state: {
+            "model": state,
+            "best": np.float64(0.9),
+            "losses": np.ones(3),
+            "out": Path(),
+        },
+        lambda state: {"model": state, "model_ema": {k: 2 * v for k, v in state.items()}},
+        lambda state: {"run": {"net": renamed(state, "", "encoder.")}, "hook": Trap()},
+        lambda state: [state, {"lr": 0.1}],
+        lambda state: state | {"epoch": 3},
+        lambda state: renamed(state, "head.", "head.1.") | {"head.0.steps": torch.tensor(7)},
+        lambda state: renamed(renamed(state, "", "backbone."), "backbone.head.", "my_classifier."),
+    ],
+)
+def test_weights_as_people_save_them_give_timms_features(reference, save):
+    torch.save(save(reference.state_dict()), "w.pth")
+    images, ours = torch.randn(2, 3, 16, 16), from_flags("w.pth", "--heads", "2")
+    torch.testing.assert_close(ours(images), reference.forward_features(images)[:, 0])
+    assert ours.config.norm_eps == 1e-6 and not Path("code-was-run").exists()
+
+
+@pytest.mark.parametrize("as_downloaded", [False, True])
+def test_torchvisions_vit_gives_its_own_features(as_downloaded):
+    torch.manual_seed(0)
+    theirs = torchvision.models.VisionTransformer(
+        16, 4, 2, 2, 128, 256, representation_size=8
+    ).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    state = theirs.state_dict()
+    if as_downloaded:
+        state = renamed(renamed(state, "mlp.0", "mlp.linear_1"), "mlp.3", "mlp.linear_2")
+    torch.save(state, "w.pth")
+    theirs.heads, (for_us, for_them) = torch.nn.Identity(), pixels(16, *IMAGENET)
+    torch.testing.assert_close(from_flags("w.pth")(for_us), theirs(for_them), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "save, cause",
+    [
+        (lambda model: model, "state_dict()"),
+        (lambda model: {"model": model, "epoch": 1}, "state_dict()"),
+        (lambda model: {"a": model.state_dict(), "b": model.state_dict()}, "several models (a"),
+        (lambda model: model.head.state_dict(), "no state dict of a ViT"),
+    ],
+)
+def test_a_file_that_holds_something_else_says_what(reference, save, cause):
+    torch.save(save(reference), "w.pth")
+    assert cause in fails(main, "w.pth", "--out", "out.pt")
+
+
+def test_weights_that_are_not_there_say_why(checkpoint):
+    config = transformers.ViTConfig(
+        image_size=16, hidden_size=24, num_hidden_layers=1, intermediate_size=48
+    )
+    (model := transformers.ViTModel(config)).save_pretrained("saved", max_shard_size="20KB")
+    assert "max_shard_size" in fails(main, "saved", "--out", "out.pt")
+    model.save_pretrained("saved", max_shard_size="100GB")
+    assert convert("saved").shape["dim"] == 24
+    for name in "google/vit-base-patch16-224", "vit_base_patch16_224.augreg_in21k":
+        assert "on a hub" in fails(main, name, "--out", "out.pt")
+    checkpoint.unlink()
+    for name in "run", checkpoint:
+        assert "--keep-checkpoints" in fails(main, name, "--out", "out.pt")
 
 
 def test_a_hugging_face_classifier(tmp_path):
@@ -318,7 +402,7 @@ def test_weights_of_another_size_are_refused(reference, change):
 @pytest.mark.parametrize("name", ["w.safetensors", "w.pt", "w.npz"])
 def test_a_cut_file_is_named(reference, tmp_path, name):
     (tmp_path / name).write_bytes(safetensors.torch.save(reference.state_dict())[:-10])
-    assert f"{name} is damaged" in fails(main, name, "--out", "out.pt")
+    assert f"can't read weights from {name}: " in fails(main, name, "--out", "out.pt")
 
 
 def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkeypatch, tmp_path):
@@ -331,7 +415,8 @@ def test_the_command_downloads_once_and_checks_the_sum(reference, server, monkey
     (served := folder / "a/b/resolve/main/model.safetensors").parent.mkdir(parents=True)
 
     served.write_bytes(content[:-1])
-    assert "checksum" in fails(main, "--out", "a.pt")
+    message = fails(main, "--out", "a.pt")
+    assert "changed on the server" in message and "--weights" in message
     assert not list((tmp_path / "home").rglob("b.safetensors*"))
     served.write_bytes(content)
     main(["--out", "a.pt"])

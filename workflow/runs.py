@@ -54,7 +54,6 @@ class Journal:
     checkpoint: Checkpoint  # all but the history and the weights, which `save` adds
     history: list[dict[str, Any]]  # the loss and the scores of each epoch
     last_save: float = field(default_factory=time.monotonic)
-    last_epoch: float = field(default_factory=time.monotonic)
     seconds: list[float] = field(default_factory=list)  # of each epoch, with scoring and saving
 
     def check(self, losses: Tensor, steps_per_epoch: int) -> None:
@@ -87,10 +86,10 @@ class Journal:
             torch.save(content | ({"optimizer": optimizer} if optimizer else {}), file)
         self.last_save = time.monotonic()
 
-    def report_epoch(self, images_a_second: float) -> None:
+    def report_epoch(self, images_a_second: float, seconds: float) -> None:
         self.write_metrics()
-        self.seconds.append(time.monotonic() - self.last_epoch)
-        self.last_epoch, last = time.monotonic(), self.history[-1]
+        self.seconds.append(seconds)
+        last = self.history[-1]
         parts = ["loss none" if last["loss"] is None else f"loss {last['loss']:.4f}"]
         if "top1" in last:
             parts.append(f"{last['split']} top-1 {last['top1']:.2f}%")
@@ -105,12 +104,17 @@ class Journal:
     def write_metrics(self) -> None:
         write(self.folder / "metrics.jsonl", "".join(json.dumps(e) + "\n" for e in self.history))
 
-    def finish(self, logits: Tensor, scored: Split) -> None:
+    def finish(self, logits: Tensor, scored: Split, result: Scores) -> None:
         """The predictions come last, and so mark a finished run."""
         self.write_metrics()  # A resumed run may have been killed just after its last save.
         path, truth = self.folder / "predictions.csv", (scored.labels, scored.classes)
         predictions.write_predictions(path, logits, scored.names, *truth, top=1)
         say(scores.mistakes(logits, *truth))
+        if scores.is_guessing(result, len(set(scored.labels))):
+            say(
+                "The model has learned nothing: it does no better than guessing. Too high an --lr "
+                "does that, and so do too low a one and too few --epochs."
+            )
 
 
 @contextmanager

@@ -5,11 +5,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
+from rsvd import SIGN_RULES
 from support.errors import InputError
 from support.hardware import PRECISIONS
-from svdvit import READOUTS, Config, check_rank
+from svdvit import POOLINGS, READOUTS, SELECTIONS, VARIANTS, Config, check_rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,8 @@ class Settings(Config):
     and a YAML key (`batch_size: 32`), and its comment is its `--help`. workflow/defaults.py
     changes a few for a user's own photos, for frozen blocks and for variants that the paper lacks.
     """
+
+    CHOICES: ClassVar = {"variant": (*VARIANTS, "auto"), "signs": SIGN_RULES}  # for --help
 
     # -- The photos --
     dataset: str = "cub"  # cub, aircraft, cars, food101, cifar100, shapes, or a folder of your own
@@ -68,6 +71,10 @@ class Settings(Config):
     resume: bool = False  # go on from the run's last saved epoch, if it has one
 
     def __post_init__(self) -> None:
+        if self.variant not in (
+            known := {*self.CHOICES["variant"], *POOLINGS, *READOUTS, *SELECTIONS}
+        ):
+            raise InputError(f"variant {self.variant!r} is not one of {', '.join(sorted(known))}.")
         config = self.model_config(classes=0, photos=0)  # `Config` checks its own fields.
         if self.variant.startswith("spc"):
             check_rank(config, 1 + config.patches)

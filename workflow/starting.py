@@ -17,11 +17,16 @@ from workflow.defaults import PAPER
 from workflow.runs import Start
 from workflow.settings import PORTABLE, Settings
 
-AS_IT_WAS = "To go on with it as it was, give only --out RUN --resume."
+AS_IT_WAS = "To go on with it as it was, give only --out {} --resume."
 
 
 def from_command_line(argv: list[str] | None) -> tuple[Settings, Start]:
     given = read_flags(argv)
+    if "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(
+            "a run uses one device, so under torchrun each process would repeat it. To use "
+            "several GPUs, share out a grid of runs with experiments.tables: see docs/grids.md."
+        )
     if given.get("resume") and (folder := find(given)):
         return resumed(folder, given)
     return new(given)
@@ -40,6 +45,8 @@ def read_flags(argv: list[str] | None) -> Values:
 def new(given: Values, command: Values | None = None) -> tuple[Settings, Start]:
     weights = open_weights(defaults.weights_name(given), given)
     values, expected = defaults.merge(given, weights), PAPER | given
+    if values["variant"] == "cls8" and values["freeze"]:
+        raise InputError("cls8's new tokens can't learn beneath frozen blocks. Give --freeze 0.")
     if suited := [f"{n} {v}" for n, v in values.items() if v != expected[n] and n not in SHAPE]:
         say(f"Defaults that suit this run: {', '.join(suited)}")
     return Settings(**values), Start(given, command or runs.command_of(given), weights)
@@ -104,7 +111,7 @@ def resumed(folder: Path, given: Values) -> tuple[Settings, Start]:
     if all(digests) and digests[0] != digests[1]:
         raise InputError(
             f"can't resume: {given['weights']} doesn't hold the weights that the run began from. "
-            + AS_IT_WAS
+            + AS_IT_WAS.format(flags.quoted(folder))
         )
     say(f"Resuming {folder} after epoch {len(saved['history'])}")
     start = Start(given, command, Weights("none", {}), saved, model)
@@ -125,10 +132,10 @@ def changes(stored: Values, given: Values) -> str:
 
 def refuse_changes(folder: Path, stored: Values, given: Values) -> None:
     if changed := changes(stored, given):
-        raise InputError(
-            f"can't resume {folder}: {changed}. {AS_IT_WAS} To train its model for longer or in "
-            f"another way, start a new run with --weights {folder}."
-        )
+        advice = AS_IT_WAS.format(place := flags.quoted(folder))
+        if (folder / "ckpt.pt").exists():
+            advice += f" To train its model further, start a new run with --weights {place}."
+        raise InputError(f"can't resume {folder}: {changed}. {advice}")
 
 
 def carry_over(model: SVDViT, earlier: Checkpoint, classes: list[str]) -> None:
