@@ -32,7 +32,7 @@ from support import datasets, hardware, photo_files
 from support.console import progress
 from support.errors import InputError, plain_worker_errors
 from support.files import hash_of
-from support.shapes import draw_shape
+from support.shapes import draw_decoy, draw_shape
 from svdvit import as_seen, center_crop, scale_pixels
 
 _SMALL = 448  # We never decode a JPEG reduced below this many pixels a side: it saves little.
@@ -40,7 +40,7 @@ _SMALL = 448  # We never decode a JPEG reduced below this many pixels a side: it
 
 @dataclass
 class Split:
-    """Labelled images. A source is a file, an array of pixels, or the seed of a drawn shape."""
+    """Labelled images. A source is a file, an array of pixels, or the seed of a drawn picture."""
 
     sources: list[Any]
     labels: list[int]  # indices into `classes`
@@ -63,7 +63,9 @@ class Split:
         """One image. `at_least` is as in `read_image`."""
         source = self.sources[index]
         if isinstance(source, int):
-            return draw_shape(source)[0]
+            return draw_shape(source)[0].copy()
+        if isinstance(source, tuple):
+            return draw_decoy(*source).copy()
         if not isinstance(source, Path):
             return Image.fromarray(source)
         if not self.banner:

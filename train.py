@@ -8,7 +8,7 @@ That is the paper's recipe (§4.1), and `Settings` in workflow/settings.py lists
     50 epochs, in batches of 128 random crops
     Adam, whose learning rate rises to 1e-4 over 5 epochs, and then falls along a cosine
 
-To be as published it needs two more flags, `--weights augreg --signs solver`: see docs/paper.md.
+To be as published it needs two more flags, `--weights augreg --signs solver`: see docs/results.md.
 
 This is ordinary fine-tuning. We start from pretrained weights and repeat one step: show the model
 a batch of photos, measure how wrong it is (the loss), work out how each weight would change that

@@ -60,7 +60,8 @@ def draw(image: Tensor, x: Tensor, u: Tensor) -> None:
     arrow((16.4, 17.5), (20, 17.5))
     for i in range(3):
         pictures.panel(inset(20 + 10.3 * i, 12.5, 10, 10), u[1:, i + 1])
-    label(35.3, 24.3, "U: 8 patterns (three are shown)")
+    label(35.3, 24.3, "U: 8 patterns. Here are u₂ to u₄")
+    page.text(20, 10.6, "u₁ is not drawn: it shows only a few artifacts", fontsize=9)
     arrow((50.6, 17.5), (60, 17.5))
     label(55.3, 19.5, "Uᵀ X")
     matrix(inset(60, 14.5, 13, 6), u.mT @ x)

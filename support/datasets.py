@@ -21,7 +21,7 @@ OFFICIAL = {  # classes, training images, test images
     "food101": (101, 75750, 25250),
     "cifar100": (100, 50000, 10000),
 }
-NAMES = (*OFFICIAL, "shapes")
+NAMES = (*OFFICIAL, "shapes", "decoys")
 Found = tuple[list[str], Rows, Rows]  # the classes, the training images and any test images
 MARKS = {  # A user may mistake these folders for their own. Each is known by one of its files.
     "cub": ("CUB_200_2011", "image_class_labels.txt"),
@@ -52,10 +52,8 @@ ARCHIVES = {  # the folder that each unpacks to: its address, and its md5
 
 def read(dataset: str, data_dir: str | Path) -> Found:
     """The training and test images of whatever `--dataset` names."""
-    if dataset == "shapes":
-        classes = list(shapes.SHAPES)  # A drawn picture's source is its seed.
-        rows: Rows = [(f"shapes/{i}", i, classes[i % len(classes)]) for i in range(5000)]
-        return classes, rows[:4000], rows[4000:]
+    if dataset in ("shapes", "decoys"):
+        return drawn(dataset)
     root = Path(data_dir if dataset in OFFICIAL else dataset).expanduser()
     for name, (folder, mark) in MARKS.items():
         inside = (root / mark).is_file()
@@ -109,6 +107,20 @@ def wrong_classes(dataset: str, classes: list[str], expected: int) -> str:
         f"expected {expected or 'at least 2'} classes, but {dataset} has {len(classes)}: "
         f"{some(classes)}. Each class needs a folder directly in --dataset, or in its train/."
     ) + csv_advice(Path(dataset).expanduser())
+
+
+def drawn(dataset: str) -> Found:
+    """A drawn picture's source is its seed. A decoy's has its tint too, which decides its group."""
+    classes, rows = list(shapes.SHAPES), Rows()
+    for seed in range(5000 if dataset == "shapes" else 6000):
+        name = classes[label := seed % len(classes)]
+        if dataset == "shapes":
+            rows.append((f"shapes/{seed}", seed, name))
+        else:
+            tint = shapes.decoy_tint(seed, training=seed < 4000)
+            group = "usual" if tint == label else "other"
+            rows.append((f"decoys/{name}/{group}/{seed}", (seed, tint), name))
+    return classes, rows[:4000], rows[4000:]
 
 
 def fetch(root: Path, name: str) -> Path:

@@ -1,6 +1,7 @@
-"""A drawn data set, where the true foreground is known and there is nothing to download."""
+"""Two drawn data sets, where the true foreground is known and there is nothing to download."""
 
 import random
+from functools import cache
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -10,6 +11,7 @@ from PIL import Image, ImageDraw
 SHAPES = {"disc": 24, "square": 4, "triangle": 3, "hexagon": 6}
 
 
+@cache  # Drawing takes about as long as training on the picture does.
 def draw_shape(seed: int) -> tuple[Image.Image, Image.Image]:
     """A 64 × 64 picture of class `seed % 4`, and its true mask."""
 
@@ -37,3 +39,29 @@ def draw_shape(seed: int) -> tuple[Image.Image, Image.Image]:
     inks = np.stack([base - contrast, base + contrast]).clip(0, 255).astype(np.uint8)
     image.paste(Image.fromarray(inks[stripes]), mask=mask)
     return image, mask
+
+
+# ---- Decoys: the same shapes, on a background whose colour may mislead ----
+
+TINTS = ((255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0))  # the usual one of each class
+TINTED_BY_CLASS = 0.9  # the share of training pictures that get their class's tint on purpose
+# Without noise, a run either escapes the shortcut or doesn't, and so seeds differ widely. Noise
+# makes the faint stripes hard, which gives steady seeds and leaves room to improve.
+NOISE = 100  # the standard deviation of what we add to each pixel
+
+
+def decoy_tint(seed: int, training: bool) -> int:
+    """In training the tint mostly gives the class away. In testing, a class gets each in turn."""
+    if training and random.Random(f"tint {seed}").random() < TINTED_BY_CLASS:
+        return seed % len(SHAPES)
+    return seed // len(SHAPES) % len(TINTS)
+
+
+@cache
+def draw_decoy(seed: int, tint: int) -> Image.Image:
+    """`draw_shape`'s picture, with its background blended half and half with a tint, plus noise."""
+    image, mask = draw_shape(seed)
+    background = Image.blend(image, Image.new("RGB", image.size, TINTS[tint]), 0.5)
+    noise = NOISE * np.random.default_rng(seed).standard_normal((64, 64, 3), np.float32)
+    pixels = np.asarray(Image.composite(image, background, mask)) + noise
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

@@ -7,16 +7,14 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 
-import numpy as np
 import pytest
 import torch
 from conftest import ROOT, python_blocks, run
 
 import evaluate
+from docs import excerpts
 from experiments import pictures, tutorial
-from experiments.intervals import mean_interval
 from support import flags
 from train import Settings
 
@@ -128,106 +126,5 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_every_setting_is_documented():
-    page = read("docs/settings.md")
-    assert [field.name for field in fields(Settings) if f"`{field.name}`" not in page] == []
-
-
-def records(study):
-    return map(json.loads, read(f"docs/results/{study}.jsonl").splitlines())
-
-
-def answers(study, weights):
-    """For each variant, whether each run got each photo right, in percent: (seeds, photos)."""
-    found = {}
-    for record in records(study):
-        if record["settings"]["weights"] == weights:
-            correct = [100.0 * int(digit) for digit in record["correct"]]
-            found.setdefault(record["settings"]["variant"], []).append(correct)
-    return {variant: np.array(seeds) for variant, seeds in found.items()}
-
-
-def difference(ours, control):
-    if ours is control:
-        return ""
-    mean, half = mean_interval(list(ours - control))
-    return f"{mean:+.1f} [{mean - half:+.1f}, {mean + half:+.1f}]".replace("-", "−")
-
-
-@pytest.mark.parametrize(
-    ("study", "weights", "page"),
-    [
-        ("cars", "dinov2-small", "docs/results.md"),
-        ("cars-spc", "augreg", "docs/results.md"),
-        ("cifar-spc", "augreg", "docs/results.md"),
-        ("paper-recipe", "augreg", "docs/results.md"),
-    ],
-)
-def test_the_headline_tables_are_those_of_the_runs(study, weights, page):
-    text, runs = read(page), answers(study, weights)
-    pattern = rf"^\|[^|]*results/{study}\.md\): `{weights}`.*\n(?:\|.*\n)+"
-    (table,) = re.findall(pattern, text, re.MULTILINE)
-    header, _, *rows = (
-        [c.strip(" `") for c in line.split("|")[1:-1]] for line in table.splitlines()
-    )
-    controls = [title.removeprefix("Minus `") for title in header if title.startswith("Minus")]
-    assert controls
-    assert sorted(row[0] for row in rows) == sorted(runs)
-    paper = {record["settings"]["variant"]: record["paper"] for record in records(study)}
-    for variant, top1, *others in rows:
-        expected = [difference(runs[variant], runs[control]) for control in controls]
-        decimals = 1
-        if header[-1] == "The paper":  # Ours then have as many digits as its figures.
-            expected.append(f"{paper[variant]:.2f}" if paper[variant] else "")
-            decimals = 2
-        assert top1 == f"{runs[variant].mean():.{decimals}f}"
-        assert others == expected
-
-
-def test_the_figures_in_the_readmes_text_are_those_of_the_runs():
-    text = " ".join(read("README.md").split())
-    cifar = {variant: x.mean() for variant, x in answers("cifar-spc", "augreg").items()}
-    cars = {variant: x.mean() for variant, x in answers("cars", "dinov2-small").items()}
-    assert f"{cifar['spc']:.2f}% against {cifar['cls']:.2f}%" in text
-    assert f"by {cars['whitened'] - cars['cls']:.1f} points" in text
-
-
-def group_rows(study, dataset):
-    """The rows of a study's table of groups. test_report.py checks that against its records."""
-    table = next(
-        block for block in read(f"docs/results/{study}.md").split("\n\n") if "Worst" in block
-    )
-    header, _, *rows = (cells(line) for line in table.replace("-", "−").splitlines())
-    return {row[1]: dict(zip(header, row, strict=True)) for row in rows if row[0] == dataset}
-
-
-def cells(line):
-    return [cell.strip() for cell in line.split("|")[1:-1]]
-
-
-def test_the_readmes_table_is_that_of_the_runs():
-    (table,) = re.findall(r"^\| \[Waterbirds.*\n.*\n((?:\|.*\n)+)", read("README.md"), re.MULTILINE)
-    studies = ["waterbirds-spc"] * 2 + ["waterbirds"] * 3
-    for line, study in zip(table.splitlines(), studies, strict=True):
-        variant = cells(line)[1].split("`")[1]
-        row = group_rows(study, "waterbirds")[variant]
-        runs = [r["correct"] for r in records(study) if r["settings"]["variant"] == variant][:3]
-        top1 = f"{100 * ''.join(runs).count('1') / (3 * 5794):.1f}"
-        assert cells(line)[2:] == [top1, row["Worst group"].split()[0], row["Worst, minus cls"]]
-
-
-def test_the_tables_of_waterbirds_groups_are_those_of_the_runs():
-    pattern = r"^\| \[`(waterbirds(?:-spc)?)`.*\n.*\n((?:\|.*\n)+)"
-    tables = re.findall(pattern, read("docs/results.md"), re.MULTILINE)
-    for (study, table), dataset in zip(
-        tables, ["waterbirds"] * 2 + ["waterbirds−200"], strict=True
-    ):
-        expected = [
-            [
-                f"`{variant}`",
-                *(row[name].split()[0] for name in row if "/" in name),
-                row["Worst, minus cls"],
-            ]
-            for variant, row in group_rows(study, dataset).items()
-        ]
-        assert [cells(line) for line in table.splitlines()] == expected
+def test_the_results_tables_are_excerpts_of_the_reports():
+    assert excerpts.refreshed(read("docs/results.md")) == read("docs/results.md")

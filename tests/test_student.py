@@ -43,7 +43,7 @@ def test_only_the_new_or_edited_variant_is_run(photos):
         return ran, [line.split(" | ")[1] for line in result.stdout.splitlines()[2:] if "|" in line]
 
     assert len(compare({"variant": ["cls", "spc"]})[0]) == 2
-    (pooling,) = [b for b in python_blocks("docs/python.md").split("\n\n\n") if "class TopK" in b]
+    pooling = python_blocks("docs/python.md")
     edit(
         "# To add a variant,",
         pooling[pooling.index("class TopK") :].partition("\nbatch =")[0]

@@ -23,7 +23,7 @@ class Settings(Config):
     CHOICES: ClassVar = {"variant": (*VARIANTS, "auto"), "signs": SIGN_RULES}  # for --help
 
     # -- The photos --
-    dataset: str = "cub"  # cub, aircraft, cars, food101, cifar100, shapes, or a folder of your own
+    dataset: str = "cub"  # cub, aircraft, cars, food101, cifar100, shapes, decoys, or a folder
     data_dir: str = "data"  # where the named data sets live or are downloaded
     num_classes: int = 0  # the number of classes to expect; 0 accepts what the data has
     test_fraction: float = 0.2  # share held out for testing, in a folder with no test split

@@ -1,10 +1,9 @@
 # All of Cars, with every block frozen and each variant at its default rate.
-# Run at commit 79ba847, on AMD EPYC cores, one to a run, in float32.
+# Run on AMD EPYC cores, one to a run, in float32.
 config: configs/quick.yaml
 dataset: cars
 crop: 1
 eval_every: 10
-save_every: 10
 seeds: [0, 1]
 runs:
   - {variant: cls}

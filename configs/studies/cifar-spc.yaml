@@ -1,6 +1,6 @@
 # CIFAR-100 at the weights' own 224 pixels, with block 12 learning, scored on all 10,000 test photos.
 # To fit into two hours on two cores, it has one seed and a third of the training photos.
-# Run at commit 79ba847, on AMD EPYC cores, one thread to a run, in float32.
+# Run on AMD EPYC cores, one thread to a run, in float32.
 config: configs/laptop.yaml
 dataset: cifar100_third  # in the working folder, not in --data-dir
 weights: augreg

@@ -1,10 +1,9 @@
 # The central crop against the whole photo, on validation photos of the slices.
-# Run at commit a4f9a15, on two Intel Xeon cores, in float32.
+# Run on two Intel Xeon cores, in float32.
 config: configs/quick.yaml
 variant: whitened
 val_fraction: 0.25
 eval_every: 10
-save_every: 10
 logit_adjustment: 0
 dataset: [cars, cub, food101]
 crop: [0.875, 0]

@@ -1,5 +1,5 @@
 # SPC on DINOv2, at the laptop recipe's rates and at a quarter of them.
-# Run at commit a4f9a15, on two AMD EPYC cores, in bfloat16.
+# Run on two AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 weights: dinov2-small
 dataset: cars

@@ -1,6 +1,6 @@
 # The collapse at layer 12 and its cure, with every block frozen. The last line is the rule that
 # did best on validation images.
-# Run at commit a4f9a15, on two AMD EPYC cores, in bfloat16.
+# Run on two AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 freeze: 12
 layer: 12

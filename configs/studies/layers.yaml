@@ -1,5 +1,5 @@
 # SPC at layers 9 to 12, each against a plain ViT with the same blocks frozen.
-# Run at commit a4f9a15, on two AMD EPYC cores, in bfloat16.
+# Run on two AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 dataset: cars
 variant: [cls, spc]

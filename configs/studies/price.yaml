@@ -2,7 +2,6 @@
 # Run on AMD EPYC cores, one to a run, in bfloat16.
 config: configs/quick.yaml
 eval_every: 10
-save_every: 10
 dataset: [cub, food101, cars]
 seeds: [0, 1, 2]
 runs:

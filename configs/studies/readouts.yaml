@@ -1,9 +1,8 @@
 # Which readout should quick.yaml have? Three rates for each, on validation photos of the slices.
-# Run at commit a4f9a15, on two Intel Xeon cores in float32, but augreg on AMD EPYC in bfloat16.
+# Run on two Intel Xeon cores in float32, but augreg on AMD EPYC in bfloat16.
 config: configs/quick.yaml
 val_fraction: 0.25
 eval_every: 10
-save_every: 10
 crop: 0.875
 logit_adjustment: 0
 dataset: [cars, cub, food101]

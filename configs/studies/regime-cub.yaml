@@ -1,6 +1,6 @@
 # The paper's regime, cut short: every block learns, from random crops, with the solver's signs.
 # These are models for experiments.foreground, so run it with --keep-checkpoints.
-# Run at commit a4f9a15, on two AMD EPYC cores, in bfloat16.
+# Run on two AMD EPYC cores, in bfloat16.
 weights: augreg
 dataset: cub
 epochs: 2

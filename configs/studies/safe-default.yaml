@@ -3,7 +3,6 @@
 # Run on AMD EPYC cores, one to a run, in bfloat16.
 config: configs/quick.yaml
 eval_every: 10
-save_every: 10
 dataset: [cars-on-food, waterbirds-val-200-1, waterbirds-val-200-2, waterbirds-val-200-3, waterbirds-val-200-4, waterbirds-val-200-5]
 runs:
   - {variant: [cls, auto]}

@@ -1,5 +1,5 @@
 # The demo's small model from scratch, for half as long, with SPC at every layer.
-# Run at commit a4f9a15, on two AMD EPYC cores, in float32.
+# Run on two AMD EPYC cores, in float32.
 config: configs/demo.yaml
 epochs: 6
 seeds: [0, 1, 2]

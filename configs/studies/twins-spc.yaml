@@ -1,6 +1,6 @@
 # CUB-50's test birds on their own backgrounds and on Waterbirds', with block 12 learning. Make the
 # folder with `python -m experiments.backgrounds --twins`, and run this from the data folder.
-# Run at commit 79ba847, on AMD EPYC cores, in bfloat16.
+# Run on AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 dataset: twins
 eval_every: 5

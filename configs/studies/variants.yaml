@@ -1,5 +1,5 @@
 # The paper's variants and `mean` at layer 11, with the laptop recipe.
-# Run at commit a4f9a15, on two AMD EPYC cores, in bfloat16.
+# Run on two AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 seeds: [0, 1, 2]
 dataset: [cub, cars, food101]

@@ -1,6 +1,6 @@
 # The paper's question: does SPC rely less on the background than [CLS] does? Block 12 and the head
 # learn. Make the folder with `python -m experiments.backgrounds`, and run this from the data folder.
-# Run at commit 79ba847, on AMD EPYC cores, in bfloat16.
+# Run on AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 dataset: waterbirds
 epochs: 3  # That is twice as many steps as the recipe's five epochs take on CUB-50.

@@ -38,7 +38,7 @@ def leading_vectors(x: Tensor, rank: int) -> Tensor:
 def without_signs(v: Tensor, p: Tensor) -> Tensor:
     """4. V Vᵀ P, for v (C, n) and p (C, 4): a description of V that no sign can change.
 
-    C is 200,000 here, so V Vᵀ itself would fill 160 GB. Don't form it. (Step 12.)
+    C is 200,000 here, so V Vᵀ itself would fill 160 GB. Don't form it. (The appendix.)
     """
     raise NotImplementedError
 
