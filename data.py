@@ -160,7 +160,8 @@ class Photos(Dataset):
     def __getitem__(self, key: tuple[int, int | None]) -> tuple[Tensor, int]:
         index, seed = key
         if self.augment and seed is not None:
-            narrowest = 0.24 * math.sqrt(self.min_crop / 0.08)  # A crop of 8% may be 24% as wide.
+            # A 3:4 crop with 8% of the photo's area has √(0.08 × 3/4) = 0.24 of its width.
+            narrowest = 0.24 * math.sqrt(self.min_crop / 0.08)
             image = self.split.picture(index, at_least=max(_SMALL, self.size / narrowest))
             pixels = _random_crop(image, self.size, self.min_crop, seed)
         else:

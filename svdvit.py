@@ -217,7 +217,7 @@ class SVDViT(nn.Module):
         reads_patches = self.readout or (self.spc and self.config.layer == depth)
         for layer in range(start, depth):
             x = self.pool_or_drop(x, layer)
-            if layer == depth - 1 and not reads_patches:
+            if layer == depth - 1 and not reads_patches:  # The paper's models end here.
                 x = self.blocks[layer](x, keep=self.summary_count(x))  # (batch, 1 or n, C)
                 # The paper averages the [SPC] tokens. PAPER-SILENT: LayerNorm comes first.
                 return self.norm(x).mean(dim=1)
@@ -298,7 +298,8 @@ class SVDViT(nn.Module):
 
 
 class Head(nn.Linear):
-    """A linear layer that ignores mixed precision. With three digits, close classes would tie."""
+    """A linear layer that always computes in float32. A 16-bit float holds only about three digits,
+    so in mixed precision close classes would tie."""
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):

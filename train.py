@@ -2,13 +2,12 @@
 
     python train.py --dataset cub --variant spc --layer 11
 
-That is the paper's recipe (§4.1), and `Settings` in workflow/settings.py lists the rest:
+That is the paper's recipe (§4.1), but for our default weights and our rule for the SVD's signs.
+`--weights augreg --signs solver` undoes those two. workflow/settings.py lists every setting.
 
     a ViT-B/16 that was pretrained on ImageNet-21k, with nothing frozen
     50 epochs, in batches of 128 random crops
     Adam, whose learning rate rises to 1e-4 over 5 epochs, and then falls along a cosine
-
-To be as published it needs two more flags, `--weights augreg --signs solver`: see docs/results.md.
 
 This is ordinary fine-tuning. We start from pretrained weights and repeat one step: show the model
 a batch of photos, measure how wrong it is (the loss), work out how each weight would change that
@@ -73,7 +72,7 @@ def run(argv: list[str] | None = None) -> Scores:
     precision_so_far = start.saved["precision"] if start.saved else None
     machine = hardware.for_training(s.device, s.precision, precision_so_far)
     if machine.device.type == "cpu" and s.weights != "none" and not s.freeze:
-        note("on a CPU, training every block can take days. The recipes in configs/ take minutes.")
+        note("on a CPU, training every block can take days. configs/laptop.yaml takes minutes.")
 
     # 2. The photos: those to learn from, and those to score on.
     photos = choose_photos(s, start)
@@ -97,9 +96,10 @@ def train(
         freeze(model, s)
     forward, learn_loader, scored_loader = make_batches(s, model, photos, machine)
     learner = make_learner(s, model, make_loss(forward, s, photos.learn, machine), machine)
-    for part, state in journal.checkpoint.pop("optimizer", {}).items():  # A resumed run has these.
-        if state:
-            getattr(learner, part).load_state_dict(state)
+    if state := journal.checkpoint.pop("optimizer", None):  # A resumed run has this.
+        learner.optimizer.load_state_dict(state["optimizer"])
+        if state["scaler"]:  # It is empty if the run had its scaler switched off.
+            learner.scaler.load_state_dict(state["scaler"])
     if s.compile:  # The blocks all run the same code, so one compiled block serves for all.
         for block in model.blocks:
             block.compile()
@@ -143,8 +143,8 @@ def train_epoch(
     s: Settings, epoch: int, loader: Loader, learner: Learner, journal: Journal
 ) -> Tensor:
     """Take a step for every batch, and return their losses. Epochs count from 1."""
-    # All randomness in an epoch (order, crops and sketches) comes from this one seed. So the
-    # weights and the optimizer are a run's whole state, and are enough to resume it.
+    # All randomness in an epoch (order, crops and sketches) comes from this one seed. So a
+    # checkpoint needs no random state, and a resumed run takes the same steps as an unbroken one.
     seed, steps, losses = s.seed * 1_000_003 + epoch - 1, len(loader), list[Tensor]()
     torch.manual_seed(seed)
     for inputs, labels in progress(loader.epoch(seed), f"epoch {epoch}", steps):
@@ -155,7 +155,7 @@ def train_epoch(
         # until the queue is empty, and the GPU then idles. So we look at the losses seldom.
         if len(losses) % 50 == 0 or len(losses) == steps:
             seen = torch.stack(losses).cpu()
-            journal.check(seen, steps)
+            journal.stop_if_diverging(seen, steps)
     return seen
 
 
@@ -203,9 +203,9 @@ def choose_photos(s: Settings, start: Start) -> Division:
     if start.saved:
         photos = splits.as_before(s, start.saved)
     elif s.dataset in datasets.NAMES:
-        photos = splits.official(s, start.weights.checkpoint)
+        photos = splits.official(s, start.weights.earlier_run)
     else:
-        photos = leakage.divide_folder(s, start.weights.checkpoint)
+        photos = leakage.divide_folder(s, start.weights.earlier_run)
     say(f"Training on {len(photos.learn):,} images")
     splits.announce(s.dataset, photos.scored, photos.record["learned"])
     return photos
@@ -215,8 +215,8 @@ def new_model(s: Settings, weights: Weights, learn: Split) -> SVDViT:
     """A pretrained ViT, with the variant's own parts and a new head for these classes."""
     torch.manual_seed(s.seed)
     model = weights_convert.build(s.model_config(len(learn.classes), len(learn)), weights)
-    if weights.checkpoint:  # The weights are an earlier run's, whose head may fit too.
-        starting.carry_over(model, weights.checkpoint, learn.classes)
+    if weights.earlier_run:  # Its head and its pooling may fit too.
+        starting.carry_over(model, weights.earlier_run, learn.classes)
     return model
 
 
@@ -233,16 +233,18 @@ def make_batches(
 ) -> tuple[Forward, Loader, Loader]:
     """The part of the model that a batch goes through, batches to learn from, and ones to score."""
     network: Forward = model
-    both = photos.learn, photos.scored
+    both = photos.learn, photos.scored  # Scoring passes no seed, so it gets no random crops.
     sets: list[Any] = [Photos(x, s.image_size, s.crop, s.augment, s.min_crop) for x in both]
     # Frozen blocks always turn the same crop into the same tokens, so we compute those only once.
     if s.cache and s.freeze and not s.augment:
         network, sets = token_cache.skip_frozen(s, model, sets, machine)
 
+    # This is 1, unless `min_steps` asks for more steps than a few photos would give.
     repeats = max(1, round(s.min_steps * s.batch_size / s.epochs / len(photos.learn)))
     if repeats > 1:
         say(f"Each epoch shows the photos {repeats} times, for about {s.min_steps:,} steps in all")
     order, device = repeats * [*range(len(photos.learn))], machine.device
+    # If only the head is left, its inputs are ready in memory, and need no workers.
     workers = 0 if network is model.head else hardware.pick_workers(s.workers, device)
     learn_loader = Loader(sets[0], order, s.batch_size, workers, device)
     at_once = s.micro_batch or hardware.images_at_once(model, s.batch_size, machine, training=False)
@@ -254,6 +256,9 @@ def make_batches(
 
 def make_loss(forward: Forward, s: Settings, learn: Split, machine: Machine) -> Loss:
     """Cross-entropy, summed over the images: -log of the probability given to the true class.
+
+    By default this is just `F.cross_entropy(logits, labels, reduction="sum")`. Two settings that
+    the paper doesn't use add to it.
 
     Label smoothing moves part of each target onto the other classes, to reduce overfitting. The
     cross-entropy then can't reach zero, so we subtract its minimum, which gives the KL divergence.

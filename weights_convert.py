@@ -37,6 +37,7 @@ from support.weight_configs import BASE, IMAGENET_PIXELS, NAMED, OUR_PIXELS
 from svdvit import Checkpoint, Config, SVDViT, restore
 
 SHAPE = tuple(BASE)  # the settings that weights decide, such as the width and the depth
+TIMM_EPS = {"norm_eps": 1e-6}
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Weights:
     shape: dict[str, Any]  # as much of SHAPE as we know
     pixels_known: bool = True  # whether we know which range of pixels they expect
     state: dict[str, Tensor] = field(default_factory=dict)  # the backbone, under our names
-    checkpoint: Checkpoint | None = None  # the whole file, if train.py wrote it
+    earlier_run: Checkpoint | None = None  # the whole file, if train.py wrote it
     digest: str | None = None  # the hash of a file that has no name of ours
     guesses: dict[str, Any] = field(default_factory=dict)  # for what neither it nor the user says
 
@@ -62,13 +63,14 @@ def convert(source: str) -> Weights:
     """The backbone in `source`, under our names, expecting pixels in [-1, 1]."""
     path, checkpoint = weight_files.locate(source), None
     content = weight_files.read_file(path)
+    notes = getattr(content, "_metadata", {}).get("svdvit")
     if content.get("format") == "svdvit":
         model, checkpoint = restore(content, path)
         content = {
             k: v for k, v in content["model"].items() if not k.startswith(("spc.", "readout."))
         }
         stated, pixels = {name: getattr(model.config, name) for name in SHAPE}, OUR_PIXELS
-    elif notes := getattr(content, "_metadata", {}).get("svdvit"):  # This script wrote it.
+    elif notes:  # This script wrote it.
         stated, pixels = notes["shape"], notes["pixels"]
     else:
         stated, pixels = NAMED.get(source) or weight_configs.read_configs(path.parent)
@@ -77,11 +79,10 @@ def convert(source: str) -> Weights:
     state = _rename(tensors, source)
     # torchvision's ViT, and DINOv2 with its LayerScale, expect ImageNet's mean and deviation.
     if "class_token" in tensors or "blocks.0.ls1.gamma" in state:
-        stated, pixels = {"norm_eps": 1e-6} | stated, pixels or IMAGENET_PIXELS
+        stated, pixels = TIMM_EPS | stated, pixels or IMAGENET_PIXELS
     # Of the libraries that save ViTs, only Hugging Face's has a norm_eps other than 1e-6.
-    guesses = (
-        {} if "norm_eps" in stated or "embeddings.cls_token" in tensors else {"norm_eps": 1e-6}
-    )
+    guesses = {} if "norm_eps" in stated or "embeddings.cls_token" in tensors else TIMM_EPS
+    guesses = notes.get("guesses", {}) if notes else guesses
     _join_qkv(state)
     _fold_layer_scale(state)
     shape = _measure(state, stated, source)
@@ -246,7 +247,7 @@ def build(config: Config, weights: Weights) -> SVDViT:
     model = SVDViT(config)
     if weights.source == "none":
         return model
-    state = weights.state or convert(weights.source).state
+    state = weights.state or convert(weights.source).state  # Named weights are downloaded here.
     model.load_backbone(state | {"pos_embed": _resize_positions(state["pos_embed"], config)})
     weight_configs.note_guesses(weights.source, weights.shape, weights.pixels_known, vars(config))
     return model
@@ -265,7 +266,8 @@ def main(argv: list[str] | None = None) -> None:
     # files that lie beside the copy would make us fold the pixel range into it a second time.
     state: Any = OrderedDict(weights.state)
     pixels = OUR_PIXELS if weights.pixels_known else None
-    state._metadata = {"svdvit": {"shape": weights.shape, "pixels": pixels}}
+    notes = {"shape": weights.shape, "pixels": pixels, "guesses": weights.guesses}
+    state._metadata = {"svdvit": notes}
     with atomic(args.out) as file:
         torch.save(state, file)
     print(f"Wrote {len(state)} tensors to {args.out}")

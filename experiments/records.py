@@ -78,7 +78,8 @@ def results(folder: Path) -> Record:
     ):
         raise InputError(
             f"{folder / 'predictions.csv'} has been edited: it no longer agrees with the run's "
-            f"score. To write it again, give train.py --out {quoted(folder)} --resume."
+            f"score. To write it again, give train.py --out {quoted(folder)} --resume, or give "
+            "its grid --redo with its variant."
         )
     images = json.dumps([(row["image"], row["label"]) for row in rows])
     record = {

@@ -153,10 +153,11 @@ def _changes_since(run: Run, folder: Path, load: Load) -> list[str]:
     causes.append(
         starting.changes(stored, {n: v for n, v in run.values.items() if n not in unused})
     )
-    if (folder / "photos.json").exists():
+    if (folder / "photos.json").exists():  # We read it first: another process may move the folder.
+        before = json.loads((folder / "photos.json").read_bytes())
         whole, test = load(run.values["dataset"], run.values["data_dir"])
         now = whole.by_name() | (test.by_name() if test and not run.values["val_fraction"] else {})
-        if changed := splits.differences(json.loads((folder / "photos.json").read_bytes()), now):
+        if changed := splits.differences(before, now):
             causes.append(f"the photos ({changed})")
     return list(filter(None, causes))
 

@@ -89,10 +89,10 @@ def unseen(
     out, or else, in another folder that the user has `named`, all that are new to the model."""
     has_test, learned = bool(test) and part == "test", set(checkpoint["learned"])
     photos, stored = test if test and has_test else whole, unpack(checkpoint)
-    # The run has judged the photos that it scored itself, and we agree with it.
+    # The run has judged its own photos already, and we agree with it.
     names, held = checkpoint["hashes"], checkpoint["held_out"]
-    doubtful = {names.get(name) for name in held.get("left_out", []) + held.get("not_scored", [])}
-    cleared = {*names.values()} - learned - doubtful
+    learned |= {names[name] for name in held.get("not_scored", [])}
+    cleared = {*names.values()} - learned - {names[name] for name in held.get("left_out", [])}
     present = read_signatures(photos.without(cleared | stored.keys()), None, None)
 
     if not has_test:

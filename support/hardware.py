@@ -105,7 +105,7 @@ def guarded_step(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler)
             optimizer.step()
         return ~norm.isfinite()
     # The scaler hands its verdict to a fused optimizer as a tensor, and halves its scale on a skip.
-    one = weights[0].new_ones(())
+    one = weights[0].new_ones(())  # Scaling this gives the scale, without a wait for the device.
     scale_before = scaler.scale(one)
     scaler.step(optimizer)
     scaler.update()
@@ -128,7 +128,10 @@ def images_at_once(model: Any, wanted: int, machine: Machine, training: bool) ->
     free = CPU_MEMORY + fixed
     if machine.device.type == "cuda":
         torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(machine.device)[0] - 0.5e9  # CUDA's libraries take some.
+        free, total = torch.cuda.mem_get_info(machine.device)
+        sharing = math.ceil(int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / torch.cuda.device_count())
+        # A grid's runs may share the card, and CUDA's libraries will take some of it later.
+        free = min(free, total / sharing - 1e9) - 0.5e9
     most = max(1, int(0.9 * (free - fixed) / each_image))  # Some is lost between allocations.
     return math.ceil(wanted / math.ceil(wanted / most))
 

@@ -80,7 +80,7 @@ def why_absent(source: str) -> str:
 
 def digest(source: str) -> str | None:
     """The hash of a file of weights, if `source` is one and it is there."""
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         return None if source in ("none", *NAMED) else hash_of(locate(source))
     return None
 

@@ -62,7 +62,11 @@ def test_an_epoch_reads_its_losses_back_seldom(monkeypatch):
     monkeypatch.setattr(loader, "epoch", lambda _: [(None, None)] * 120)
     learner = Mock(optimizer=Mock(param_groups=[]))
     assert len(train.train_epoch(Settings(), 1, loader, learner, journal)) == 120
-    assert [len(call.args[0]) for call in journal.check.call_args_list] == [50, 100, 120]
+    assert [len(call.args[0]) for call in journal.stop_if_diverging.call_args_list] == [
+        50,
+        100,
+        120,
+    ]
 
 
 @pytest.mark.parametrize("variant", svdvit.VARIANTS)
@@ -96,7 +100,8 @@ def on_a_card(monkeypatch, gigabytes, precision, training=True):
     with torch.device("meta"):
         model = SVDViT(Config(num_classes=200))
     free = gigabytes * 2**30 - 1e9  # PyTorch's start and the weights have taken that much.
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, None))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, gigabytes * 2**30))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     return hardware.images_at_once(
         model, 128, hardware.Machine(torch.device("cuda"), precision), training
     )
@@ -106,6 +111,11 @@ def on_a_card(monkeypatch, gigabytes, precision, training=True):
 def test_a_card_takes_as_much_of_a_batch_as_it_holds(monkeypatch, gigabytes, expected):
     assert on_a_card(monkeypatch, gigabytes, "float16") == expected
     assert gigabytes < 6 or on_a_card(monkeypatch, gigabytes, "float16", training=False) == 128
+
+
+def test_two_runs_of_a_grid_share_a_cards_memory(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert on_a_card(monkeypatch, 24, "bfloat16") == 64
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

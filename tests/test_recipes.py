@@ -61,9 +61,8 @@ def test_register_tokens_are_pooled_and_passed_on_like_patches():
 def test_in_hugging_face(layer):
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
-    config = transformers.ViTConfig(
-        image_size=16, patch_size=4, intermediate_size=96, num_labels=5, **sizes
-    )
+    sizes |= {"image_size": 16, "patch_size": 4, "intermediate_size": 96}
+    config = transformers.ViTConfig(num_labels=5, **sizes)
     (model := shaken(transformers.ViTForImageClassification(config))).save_pretrained("saved")
     names = model.state_dict().keys()
     recipe("add_spc_to_hugging_face")(model, layer, rank=4)

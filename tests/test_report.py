@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT, fails, run
 from PIL import Image
 
@@ -191,3 +192,11 @@ def test_predictions_that_have_changed_are_refused_and_can_be_written_again(
     assert cause in fails(report.main, "run")
     train.main(["--out", "run", "--resume"])
     assert records.results(Path("run")) == before
+
+
+def test_a_finished_run_that_scores_otherwise_on_another_device_is_still_reported(checkpoint):
+    saved = torch.load(checkpoint)
+    saved["history"][-1]["top1"] = 0.0 if (top1 := saved["history"][-1]["top1"]) else 100.0
+    torch.save(saved, checkpoint)
+    train.main(["--out", "run", "--resume"])
+    assert records.results(Path("run"))["curve"][-1] == round(top1, 2)

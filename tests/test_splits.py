@@ -402,3 +402,10 @@ def test_versions_that_fill_most_of_a_small_class_stay_together(split_seed):
     write_versions(Image.open("set/gull/000.jpg"), "set/gull/000")
     parts = split("set", split_seed=split_seed)
     assert sum(name.startswith("gull/000") for name in parts["learn"]) == 8
+
+
+def test_evaluate_leaves_out_the_crop_that_the_run_left_out(capsys):
+    birds("set/train", "set/test")
+    run("set", "one")
+    Image.open("set/train/gull/000.jpg").crop((10, 6, 86, 58)).save("set/test/gull/crop.jpg")
+    assert run("set", "two", weights="one")["count"] == as_json(capsys, "two")["count"] == 20

@@ -502,3 +502,16 @@ def test_a_new_run_takes_the_head_without_its_temperature(checkpoint):
     new = first_model(["--weights", "run"], saved["classes"])
     assert saved["temperature"] != 1
     torch.testing.assert_close(new.head.weight, old.head.weight * saved["temperature"])
+
+
+@pytest.mark.parametrize("library, eps", [("timm", 1e-6), ("transformers", 1e-12)])
+def test_a_converted_copy_keeps_the_norm_eps_of_its_layout(reference, library, eps):
+    sizes = {"image_size": 16, "hidden_size": 24, "num_hidden_layers": 1, "intermediate_size": 48}
+    model = (
+        reference if library == "timm" else transformers.ViTModel(transformers.ViTConfig(**sizes))
+    )
+    torch.save(model.state_dict(), "w.pt")
+    main(["w.pt", "--out", "copy.pt"])
+    assert {from_flags(name, "--heads", "2").config.norm_eps for name in ("w.pt", "copy.pt")} == {
+        eps
+    }

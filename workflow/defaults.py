@@ -1,4 +1,10 @@
-"""A new run's settings, as one merge of six sources. docs/settings.md has the same table."""
+"""A new run's settings, as one merge of six sources, of which a later one beats an earlier one:
+
+    the paper, a user's folder, the weights' shape, the variant, an earlier run, and what is given
+
+For the paper's data sets and variants, with nothing frozen, only the first and the last matter.
+docs/settings.md says what each source sets.
+"""
 
 from dataclasses import fields
 from pathlib import Path
@@ -35,7 +41,7 @@ def weights_name(given: Values) -> str:
 
 def merge(given: Values, weights: Weights) -> Values:
     """Every setting of a new run, from those that the user has `given`."""
-    before = weights.checkpoint["settings"] if weights.checkpoint else {}
+    before = weights.earlier_run["settings"] if weights.earlier_run else {}
     if before and "dataset" not in given:  # It goes on with the earlier run's photos.
         given = {name: before[name] for name in PHOTOS} | given
     shape, is_folder = weights.shape_for(given), (PAPER | given)["dataset"] not in datasets.NAMES
@@ -44,13 +50,13 @@ def merge(given: Values, weights: Weights) -> Values:
     if name == "auto":  # Until it has chosen, it has only the values that both choices share.
         plain, wide = (merge(as_choice(given, choice), weights) for choice in ("cls", "whitened"))
         return PAPER | {n: plain[n] for n in plain if plain[n] == wide[n]} | {"variant": "auto"}
-    earlier = inherited(given, weights.checkpoint, name) if weights.checkpoint else {}
+    earlier = inherited(given, weights.earlier_run, name) if weights.earlier_run else {}
 
     # The rates depend on `variant`, `layer` and `freeze`, so we settle those three first.
     variant = {"variant": name, "layer": usual_layer(name, shape["depth"])}
-    named = settled(PAPER | folder | shape | variant | earlier | given)
-    if named["freeze"] or name in READOUTS:  # The paper has neither, so its rates don't suit them.
-        variant |= for_variant(name, named["layer"], named["freeze"], shape["depth"])
+    so_far = settled(PAPER | folder | shape | variant | earlier | given)
+    if so_far["freeze"] or name in READOUTS:  # The paper has neither, so its rates don't suit them.
+        variant |= for_variant(name, so_far["layer"], so_far["freeze"], shape["depth"])
 
     values = settled(PAPER | folder | shape | variant | earlier | given)
     values["calibrate"] = given.get("calibrate", is_folder or values["label_smoothing"] > 0)
@@ -60,7 +66,7 @@ def merge(given: Values, weights: Weights) -> Values:
 
 def for_folder(given: Values, weights: Weights, depth: int) -> Values:
     """The `folder` source. quick.yaml suits neither random weights nor a run that has a recipe."""
-    if "config" in given or weights.checkpoint or weights.source == "none":
+    if "config" in given or weights.earlier_run or weights.source == "none":
         return FOR_A_FOLDER
     return FOR_A_FOLDER | read_recipe(QUICK) | {"freeze": depth}  # every block, however many
 

@@ -51,12 +51,12 @@ class Journal:
 
     s: Settings
     folder: Path
-    checkpoint: Checkpoint  # all but the history and the weights, which `save` adds
+    checkpoint: Checkpoint  # `save` adds the history, the model and the optimizer.
     history: list[dict[str, Any]]  # the loss and the scores of each epoch
     last_save: float = field(default_factory=time.monotonic)
     seconds: list[float] = field(default_factory=list)  # of each epoch, with scoring and saving
 
-    def check(self, losses: Tensor, steps_per_epoch: int) -> None:
+    def stop_if_diverging(self, losses: Tensor, steps_per_epoch: int) -> None:
         """Stop a run that skips many batches. `losses` has this epoch's, with NaN for a skip.
         In float16 the loss scale takes about ten skips to settle, and then one in 2,000 steps."""
         new, before = int(losses.isnan().sum()), sum(epoch["skipped"] for epoch in self.history)
@@ -106,7 +106,8 @@ class Journal:
 
     def finish(self, logits: Tensor, scored: Split, result: Scores) -> None:
         """The predictions come last, and so mark a finished run."""
-        self.write_metrics()  # A resumed run may have been killed just after its last save.
+        self.history[-1] |= result  # A finished run may be scored again on another device.
+        self.write_metrics()
         path, truth = self.folder / "predictions.csv", (scored.labels, scored.classes)
         predictions.write_predictions(path, logits, scored.names, *truth, top=1)
         say(scores.mistakes(logits, *truth))
@@ -141,17 +142,17 @@ def claim(s: Settings, start: Start) -> Iterator[Path]:
 
 
 def open_journal(
-    folder: Path, s: Settings, start: Start, photos: Checkpoint, precision: str
+    folder: Path, s: Settings, start: Start, photo_record: Checkpoint, precision: str
 ) -> Journal:
     """Begin the record, or take it up again, and write the parts that people and grids read."""
     checkpoint = start.saved
     if checkpoint is None:
-        command, earlier = start.command, start.weights.checkpoint
+        command, earlier = start.command, start.weights.earlier_run
         named = {*command, *(defaults.inherited(command, earlier, s.variant) if earlier else ())}
         origin = {"code": code_hash(), "weights": start.weights.digest, "command": command}
-        chosen = sorted(defaults.SUITED - named)
+        chosen = sorted(defaults.SUITED - named)  # by our defaults, so no run inherits them
         checkpoint = {"origin": origin, "chosen": chosen, "temperature": 1.0}
-    checkpoint |= photos
+    checkpoint |= photo_record
     checkpoint |= {"format": "svdvit", "version": CHECKPOINT_VERSION, "precision": precision}
     checkpoint["settings"] = portable(asdict(s))
     write_settings(folder, s, leave_out=set())

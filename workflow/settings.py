@@ -1,6 +1,7 @@
 """Everything that a run can be told, with its default and its limits.
 
-`Settings` is made once, by workflow/starting.py, and can't be changed afterwards.
+workflow/starting.py makes a run's `Settings`, which can't be changed afterwards. Only
+`--variant auto` swaps them for others, once it has chosen its variant.
 """
 
 from collections.abc import Callable
@@ -67,13 +68,12 @@ class Settings(Config):
     # -- The run's folder --
     out: str | None = None  # the run's folder; unset, a new one under runs/
     eval_every: int | None = None  # epochs between scorings; unset, about ten scorings in all
-    save_every: int | None = None  # epochs between checkpoints; unset, two minutes or more
+    save_every: int | None = None  # epochs between saves; unset, as many as last two minutes
     resume: bool = False  # go on from the run's last saved epoch, if it has one
 
     def __post_init__(self) -> None:
-        if self.variant not in (
-            known := {*self.CHOICES["variant"], *POOLINGS, *READOUTS, *SELECTIONS}
-        ):
+        known = {*self.CHOICES["variant"], *POOLINGS, *READOUTS, *SELECTIONS}
+        if self.variant not in known:
             raise InputError(f"variant {self.variant!r} is not one of {', '.join(sorted(known))}.")
         config = self.model_config(classes=0, photos=0)  # `Config` checks its own fields.
         if self.variant.startswith("spc"):

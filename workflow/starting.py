@@ -57,10 +57,10 @@ def open_weights(source: str, given: Values) -> Weights:
     if source == "none" or source in weights_convert.NAMED:
         return Weights(source, weights_convert.NAMED.get(source, [{}])[0])
     weights = weights_convert.convert(source)
-    if not weights.checkpoint:
+    if not weights.earlier_run:
         return weights
-    earlier = upgrade.upgrade(weights.checkpoint, given.get("dataset"), given.get("data_dir"))
-    return replace(weights, checkpoint=earlier)
+    earlier = upgrade.upgrade(weights.earlier_run, given.get("dataset"), given.get("data_dir"))
+    return replace(weights, earlier_run=earlier)
 
 
 def find(given: Values) -> Path | None:
