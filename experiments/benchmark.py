@@ -90,7 +90,8 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
         models[name] = SVDViT(Config(variant=variant, layer=layer, image_size=size)).to(device)
     images = torch.randn(args.batch_size, 3, size, size, device=device)
     labels = torch.randint(1000, (args.batch_size,), device=device)
-    s, machine = Settings(micro_batch=args.batch_size), hardware.Machine(device, precision)
+    s = Settings(batch_size=args.batch_size, micro_batch=args.batch_size)
+    machine = hardware.Machine(device, precision)
     classes, learners = data.Split([], [0], 1000 * [""], []), {}
     for name, model in list(models.items())[1:]:  # Ours take train.py's own step.
         loss_of = train.make_loss(hardware.with_autocast(model, *machine), s, classes, machine)
