@@ -173,6 +173,8 @@ def main(argv: list[str] | None = None) -> None:
     args.micro_batch = args.micro_batch or hardware.images_at_once(model, most, machine, False)
     args.workers = hardware.pick_workers(args.workers, device)
 
+    panels: list[Panel] = []
+    problem = None
     if args.images:
         panels, problem = labelling.label_photos(model, forward, checkpoint["classes"], args)
     else:
@@ -184,13 +186,9 @@ def main(argv: list[str] | None = None) -> None:
         show(json.dumps(scores) if args.json else f"{describe(scores)}\n{mistakes(logits, *truth)}")
         if args.csv:
             predictions.write_predictions(args.csv, logits, split.names, *truth, args.top)
-        wrong = (
-            evidence_picture.surest_mistakes(logits, split.names, *truth) if args.picture else []
-        )
-        panels, problem = (
-            [Panel(photos[i, None][0], answer, text) for i, answer, text in wrong],
-            None,
-        )
+        if args.picture:
+            for i, answer, caption in evidence_picture.surest_mistakes(logits, split.names, *truth):
+                panels.append(Panel(photos[i, None][0], answer, caption))
     if args.picture:
         evidence_picture.draw(args.picture, panels, explain(model, panels))
     if problem:
@@ -217,10 +215,8 @@ def choose_photos(checkpoint: Checkpoint, args: argparse.Namespace) -> data.Spli
 def explain(model: SVDViT, panels: list[Panel]) -> Iterator[tuple[Tensor, Tensor]]:
     """For each photo in turn, its evidence, and the numbers of the patches that the model kept."""
     for pixels, answer, _ in panels:
-        image, kept = (
-            scale_pixels(pixels[None]).to(model.pos_embed),
-            torch.arange(model.config.patches),
-        )
+        image = scale_pixels(pixels[None]).to(model.pos_embed)
+        kept = torch.arange(model.config.patches)
         if model.selection:
             kept = model.selection.kept(model.tokens_after(image, model.config.layer)[:, 1:])[0]
         yield evidence(model, image, torch.tensor([answer]))[0].cpu(), kept.cpu()
@@ -240,11 +236,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--json", action="store_true", help="print JSON (default: text)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--precision", choices=hardware.PRECISIONS, help="(default: the run's, if it is native)")
-    add(
-        "--micro-batch",
-        type=int,
-        help="images per forward pass (default: up to 128 on a GPU, or 16)",
-    )
+    add("--micro-batch", type=int, help="images per pass (default: 16, or up to 128 on a GPU)")
     add("--workers", type=int, help="loader processes (default: as train.py)")
     args = parser.parse_intermixed_args(argv)
     if args.top < 1 or args.micro_batch == 0 or min(args.micro_batch or 0, args.workers or 0) < 0:

@@ -49,11 +49,8 @@ def lead(ours: np.ndarray, theirs: np.ndarray, groups: dict[str, list[int]]) -> 
     else:  # Newcombe's method joins the two intervals.
         a, a_low, a_high = accuracy_interval(ours[:, first])
         b, b_low, b_high = accuracy_interval(theirs[:, second])
-        mean, below, above = (
-            a - b,
-            math.hypot(a - a_low, b_high - b),
-            math.hypot(a_high - a, b - b_low),
-        )
+        mean = a - b
+        below, above = math.hypot(a - a_low, b_high - b), math.hypot(a_high - a, b - b_low)
     return f"{mean:+.1f} [{max(-100, mean - below):+.1f}, {min(100, mean + above):+.1f}]"
 
 

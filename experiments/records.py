@@ -22,13 +22,9 @@ from workflow.settings import PORTABLE
 
 Record = dict[str, Any]  # a line of a report's .jsonl file
 ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known by
-# The fields of `Config` that belong to the method, with any that a user has added.
-OPTIONS = {field.name for field in fields(Config)} - {
-    "variant",
-    "image_size",
-    "num_classes",
-    *SHAPE,
-}
+# An option is a field of `Config` that belongs to the method, or one that a user has added.
+NOT_OPTIONS = {"variant", "image_size", "num_classes", *SHAPE}
+OPTIONS = {field.name for field in fields(Config)} - NOT_OPTIONS
 
 
 def ignored(variant: str) -> set[str]:
@@ -73,9 +69,8 @@ def results(folder: Path) -> Record:
     groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
     last, marks = history[-1], Counter(row["correct"] for row in rows)
     hits = round(last["top1"] * last["count"] / 100)
-    if marks != Counter({"1": hits, "0": last["count"] - hits}) or (
-        "groups" in last and not groups
-    ):
+    lost_groups = "groups" in last and not groups
+    if lost_groups or marks != Counter({"1": hits, "0": last["count"] - hits}):
         raise InputError(
             f"{folder / 'predictions.csv'} has been edited: it no longer agrees with the run's "
             f"score. To write it again, give train.py --out {quoted(folder)} --resume, or give "

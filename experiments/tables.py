@@ -206,12 +206,9 @@ def _carry_out_all(mine: list[Run], again: list[Run], args: argparse.Namespace, 
     done = seconds = 0.0
     for number, run in enumerate(todo):
         folder, began = args.out / run.name, time.monotonic()
-        left = (
-            f", about {tqdm.format_interval(sum(work[number:]) * seconds / done)} left"
-            if done
-            else ""
-        )
-        console.say(f"run {number + 1} of {len(todo)}{left}: see {folder / 'log.txt'}")
+        left = sum(work[number:]) * seconds / done if done else 0
+        estimate = f", about {tqdm.format_interval(left)} left" if done else ""
+        console.say(f"run {number + 1} of {len(todo)}{estimate}: see {folder / 'log.txt'}")
         _carry_out(run, args.out)
         if (folder / "predictions.csv").exists():
             done, seconds = done + work[number], seconds + time.monotonic() - began

@@ -44,9 +44,8 @@ def explain(error: Exception, smaller: str) -> str | None:
             f"{first_line(error.__cause__ or error)} A system that runs out of memory kills "
             "processes, so try fewer --workers. Add --resume to go on with a run."
         )
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        w in text for w in OUT_OF_MEMORY
-    ):
+    says_so = any(words in text for words in OUT_OF_MEMORY)
+    if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
         return (
             f"the device ran out of memory. Lower {smaller}. If that doesn't help, the model is "
             "too large: a wide readout's head grows with the number of classes."

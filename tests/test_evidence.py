@@ -155,9 +155,11 @@ def test_a_sheet_replaces_only_a_sheet(checkpoint, photos):
 # ---- With real photos and weights. `pytest -s` prints the figures in docs/foreground.md. ----
 
 
-def trained(recipe):
+def trained(recipe, size=112):
+    """Small pictures save time, since a map takes some thirty passes through the model."""
     weights_file(RECIPES[recipe])
     line = f"--config configs/{recipe}.yaml --dataset set --out run --precision float32"
+    line += f" --image-size {size}"
     # The default, `auto`, would not learn a stamp in a corner, so there would be none to find.
     train.main([*line.split(), "--variant=whitened" if recipe == "quick" else "--min-steps=0"])
     model, test = load_checkpoint("run")[0], data.load("set")[1]
@@ -186,7 +188,8 @@ def test_it_finds_a_shortcut(real_data, recipe, kind, folder, count):
         place = Path("set", "test" if i >= 0.8 * count else "train", "marked" if i % 2 else "plain")
         place.mkdir(parents=True, exist_ok=True)
         (mark(picture, kind) if i % 2 else picture).save(place / f"{i:02}.jpg", quality=92)
-    model, images = trained(recipe)
+    # At 112 pixels, the frame touches half of ViT-B's patches, and gets no more than its share.
+    model, images = trained(recipe, 224 if (recipe, kind) == ("laptop", "frame") else 112)
     maps = evidence(model, images[: len(images) // 2]).relu()
     pixels = torch.tensor(np.array(mark(Image.new("L", (224, 224)), kind)) / 255)
     region = F.adaptive_max_pool2d(pixels[None], maps.shape[1:]) > 0  # the patches that it touches

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import data
 from rsvd import SIGN_RULES, _lesson, halko, rsvd
-from svdvit import Config
+from svdvit import Config, scale_pixels
 from weights_convert import load_pretrained
 
 
@@ -259,7 +259,7 @@ def test_accuracy_on_real_tokens(real_tokens, needs_gradient):
 @pytest.fixture(scope="module")
 def real_tokens(real_data, real_weights):
     photos = data.Photos(data.load("cub", real_data)[0], 224, 0.875)
-    images = torch.stack([photos[i, None][0] for i in range(0, 1500, 125)])
+    images = scale_pixels(torch.stack([photos[i, None][0] for i in range(0, 1500, 125)]))
     return load_pretrained(Config(), real_weights).inspect(images, 11).tokens
 
 

@@ -207,10 +207,10 @@ def test_objects_on_white_are_told_apart_but_not_from_their_copies():
 
 @pytest.mark.parametrize("name", ["cub", "food101", "cars"])
 def test_distinct_real_photos_stay_distinct(real_data, name):
-    """Each slice does hold a few true copies."""
+    """Each slice does hold up to three pairs of true versions, besides identical files."""
     photos = data.load(name, real_data)[0]
     sizes = Counter(leakage.Album(leakage.read_signatures(photos, None, None)).originals.values())
-    assert len(sizes) >= len(photos) - 3 and max(sizes.values()) <= 2
+    assert len(sizes) >= len({*photos.hashes}) - 3 and max(sizes.values()) <= 2
 
 
 def test_the_signature_of_a_picture_never_changes():
