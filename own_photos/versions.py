@@ -22,7 +22,7 @@ TURNS, ZOOMS = (0, -6, 6, -12, 12), (1, 0.9, 0.8)  # in degrees, and as shares o
 VIEWS = 2 * len(TURNS) * len(ZOOMS)
 NEIGHBOUR = 30  # A photo's "reach" is its distance to this nearest neighbour, and at most 1.
 NEARER = 0.12  # Two photos are versions if their distance is below this share of both reaches,
-SAME = 0.002  # or below this.
+SAME = 0.002  # or below this, or below what a sensor's noise explains.
 # To save time in a large class, we try every view only on a shortlist of each photo's neighbours.
 # Six rough views choose those: the photo as it is and turned by ±12°, each also mirrored.
 SHORTLIST, ROUGH = 100, [0, 3, 4, 15, 18, 19]
@@ -60,7 +60,7 @@ def originals(photos: list[np.ndarray]) -> list[int]:
     if len(photos) > NEIGHBOUR:
         each = distances.split(pairs[0].bincount().tolist())
         reach = torch.stack([its.kthvalue(NEIGHBOUR).values for its in each]).clamp_max(1)
-        linked = distances < (NEARER * reach[pairs].amin(dim=0)).clamp_min(SAME)
+        linked = distances < (NEARER * reach).maximum(noise_floor(photos))[pairs].amin(dim=0)
     else:
         # A small class has a reach of 1. But it may be one short clip, whose middle frames are too
         # near the mean to be compared. So we also try it with the mean left in.
@@ -75,6 +75,17 @@ def originals(photos: list[np.ndarray]) -> list[int]:
         numbers = numbers.scatter_reduce(0, ours, numbers[theirs], "amin")
         numbers = numbers[numbers]  # This shortens a long chain.
     return numbers.tolist()
+
+
+def noise_floor(photos: list[np.ndarray]) -> Tensor:
+    """For each photo, the distance at which another differs from it by only 3 grey levels in 255.
+
+    In a long still clip, all of a frame's neighbours are other frames, so its reach says nothing.
+    They differ by the sensor's noise, which weighs more in a dull scene. The cap keeps faint but
+    distinct pictures apart, such as scans of one form.
+    """
+    contrast = (firsts(photos) - mean_of(photos)).norm(dim=1) / (3 * LENGTH) ** 0.5  # grey levels
+    return ((3 / contrast) ** 2 / 2).clamp(SAME, 0.01)  # For a small angle θ, 1 - cos θ ≈ θ² / 2.
 
 
 def near_pairs(photos: list[np.ndarray], mean: Tensor) -> tuple[Tensor, Tensor]:

@@ -153,12 +153,15 @@ def test_a_straightened_photo_stays_with_its_original():
     assert (len(learn), len(test)) == (32, 8) and not learn & test
 
 
-def test_a_still_scene_stays_on_one_side():
+@pytest.mark.parametrize("contrast", [1, 0.6, 0.4])
+def test_a_still_scene_stays_on_one_side(contrast):
+    """The duller the scene, the more of a frame is the sensor's noise."""
     birds("scenes", count=5)
     for path in Path("scenes").glob("*/*"):
         (folder := Path("set", path.parent.name)).mkdir(parents=True, exist_ok=True)
+        scene = np.array(ImageEnhance.Contrast(Image.open(path)).enhance(contrast))
         for i in range(40):
-            frame = np.array(Image.open(path)) + np.random.default_rng(i).normal(0, 6, (64, 96, 3))
+            frame = scene + np.random.default_rng(i).normal(0, 6, (64, 96, 3))
             Image.fromarray(frame.clip(0, 255).astype("u1")).save(folder / f"{path.stem} {i}.jpg")
     learn, test, _ = originals(split("set"))
     assert (len(learn), len(test)) == (8, 2) and not learn & test
