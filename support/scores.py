@@ -52,7 +52,7 @@ def large_groups(groups: list[str]) -> dict[str, list[int]]:
     for index, group in enumerate(groups):
         members[group].append(index)
         pooled["*/" + group.partition("/")[2]].append(index)
-    if len(members) > MOST_GROUPS >= len(pooled):
+    if len(members) >= MOST_GROUPS > len(pooled):
         members |= {name: found for name, found in pooled.items() if name != "*/"}
     large = {name: members[name] for name in sorted(members) if len(members[name]) >= FEWEST}
     return large if any("/" in name for name in large) else {}

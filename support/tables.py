@@ -38,10 +38,11 @@ def read_csv(path: Path, columns: Sequence[str]) -> list[dict[str, str]]:
         with open(path, encoding="utf-8-sig", newline="") as file:
             delimiter = max(",;\t", key=file.readline().count)
             file.seek(0)
-            rows = list(reader := csv.DictReader(file, delimiter=delimiter))
+            reader = csv.DictReader(file, delimiter=delimiter)
+            header, rows = reader.fieldnames or (), list(reader)
     except (UnicodeError, csv.Error) as error:
         raise InputError(f"{path} is not a CSV file in UTF-8 ({error}). Save it as one.") from error
-    if missing := [name for name in columns if name not in (reader.fieldnames or ())]:
+    if missing := [name for name in columns if name not in header]:
         raise InputError(f"the first line of {path} must name the column {missing[0]}.")
     return [{n: cell(row[n]) for n in columns} for row in rows if all(row[n] for n in columns)]
 

@@ -182,6 +182,7 @@ def test_predictions_that_a_spreadsheet_has_saved_give_the_same_record(checkpoin
         (lambda text: text.rpartition("wren/")[0].encode(), "edited"),
         (lambda text: ("My run\n" + text).encode(), "first line"),
         (lambda text: text.encode("utf-16"), "UTF-8"),
+        (lambda text: b"", "first line"),
     ],
 )
 def test_predictions_that_have_changed_are_refused_and_can_be_written_again(

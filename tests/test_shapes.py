@@ -35,4 +35,5 @@ def test_a_decoys_tint_gives_the_class_away_in_training_alone():
     train, test = data.load("decoys")
     assert share_by_tint(train) > 0.88 and share_by_tint(test) == 0.25
     assert not {seed for seed, _ in train.sources} & {seed for seed, _ in test.sources}
-    assert len(evaluate.score(torch.zeros(len(test), 4), test)["groups"]) == 8
+    groups = evaluate.score(torch.zeros(len(test), 4), test)["groups"]
+    assert (len(groups), groups["*/usual"]["count"], groups["*/other"]["count"]) == (10, 500, 1500)
