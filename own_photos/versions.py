@@ -56,11 +56,13 @@ def originals(photos: list[np.ndarray]) -> list[int]:
     A photo may come with its first signature alone. A version of a version counts too, so a
     video's first and last frames are joined if the frames between them are there.
     """
-    pairs, distances = near_pairs(photos, mean_of(photos))
+    mean = mean_of(photos)
+    pairs, distances = near_pairs(photos, mean)
     if len(photos) > NEIGHBOUR:
         each = distances.split(pairs[0].bincount().tolist())
         reach = torch.stack([its.kthvalue(NEIGHBOUR).values for its in each]).clamp_max(1)
-        linked = distances < (NEARER * reach).maximum(noise_floor(photos))[pairs].amin(dim=0)
+        limits = torch.maximum(NEARER * reach, noise_floor(photos, mean))
+        linked = distances < limits[pairs].amin(dim=0)
     else:
         # A small class has a reach of 1. But it may be one short clip, whose middle frames are too
         # near the mean to be compared. So we also try it with the mean left in.
@@ -77,14 +79,14 @@ def originals(photos: list[np.ndarray]) -> list[int]:
     return numbers.tolist()
 
 
-def noise_floor(photos: list[np.ndarray]) -> Tensor:
+def noise_floor(photos: list[np.ndarray], mean: Tensor) -> Tensor:
     """For each photo, the distance at which another differs from it by only 3 grey levels in 255.
 
     In a long still clip, all of a frame's neighbours are other frames, so its reach says nothing.
     They differ by the sensor's noise, which weighs more in a dull scene. The cap keeps faint but
     distinct pictures apart, such as scans of one form.
     """
-    contrast = (firsts(photos) - mean_of(photos)).norm(dim=1) / (3 * LENGTH) ** 0.5  # grey levels
+    contrast = (firsts(photos) - mean).norm(dim=1) / (3 * LENGTH) ** 0.5  # grey levels
     return ((3 / contrast) ** 2 / 2).clamp(SAME, 0.01)  # For a small angle θ, 1 - cos θ ≈ θ² / 2.
 
 

@@ -155,7 +155,7 @@ def test_a_sheet_replaces_only_a_sheet(checkpoint, photos):
 # ---- With real photos and weights. `pytest -s` prints the figures in docs/foreground.md. ----
 
 
-def trained(recipe, size=112):
+def trained(recipe, size):
     """Small pictures save time, since a map takes some thirty passes through the model."""
     weights_file(RECIPES[recipe])
     line = f"--config configs/{recipe}.yaml --dataset set --out run --precision float32"
@@ -206,7 +206,7 @@ def test_it_is_faithful(real_data, recipe):
                 parents=True, exist_ok=True
             )
             shutil.copyfile(path, place / path.name)
-    model, images = trained(recipe)
+    model, images = trained(recipe, 112)
     maps = torch.cat([evidence(model, some) for some in images.split(4)])
     torch.manual_seed(0)
     ranked, at_random = (drop(model, images, each) for each in (maps, torch.rand_like(maps)))
