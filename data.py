@@ -86,9 +86,13 @@ class Split:
         return self.subset([n for n, digest in self.by_name().items() if digest not in hashes])
 
 
-def load(dataset: str, data_dir: str | Path = "data") -> tuple[Split, Split | None]:
+def load(
+    dataset: str, data_dir: str | Path = "data", first_classes: int = 0
+) -> tuple[Split, Split | None]:
     """The training and test split of a named data set or a folder. A folder may have no test."""
     classes, train, test = datasets.read(dataset, data_dir)
+    if first_classes:
+        classes, train, test = datasets.first(first_classes, dataset, classes, train, test)
     banner = 20 if dataset == "aircraft" else 0
     return _numbered(train, classes, banner), _numbered(test, classes, banner) if test else None
 

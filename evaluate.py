@@ -198,8 +198,10 @@ def main(argv: list[str] | None = None) -> None:
 def choose_photos(checkpoint: Checkpoint, args: argparse.Namespace) -> data.Split:
     """We score only photos that the model has not learned, by default those of the run's data."""
     checkpoint = upgrade(checkpoint, args.dataset, args.data_dir)
-    dataset = args.dataset or checkpoint["settings"]["dataset"]
-    whole, test = data.load(dataset, args.data_dir or checkpoint["settings"]["data_dir"])
+    settings = checkpoint["settings"]
+    dataset = args.dataset or settings["dataset"]
+    first_classes = settings["first_classes"] if dataset == settings["dataset"] else 0
+    whole, test = data.load(dataset, args.data_dir or settings["data_dir"], first_classes)
     if dataset not in datasets.NAMES:
         split = leakage.unseen(checkpoint, whole, test, args.split, bool(args.dataset))
     elif test and args.split == "test":

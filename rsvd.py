@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SIGN_RULES = ("sum", "skew", "peak", "solver")
+SIGN_RULES = ("first", "sum", "skew", "peak", "solver")
 
 
 def halko(
@@ -172,13 +172,17 @@ class _Eigen(torch.autograd.Function):
 def _fix_signs(u: Tensor, rule: str) -> Tensor:
     """Change 6. Eq. 8: (-uᵢ, -vᵢ) is as valid as (uᵢ, vᵢ), so a solver returns either. Pick one.
 
-    PAPER-SILENT: which rule. The paper uses none (§4.4), and by default we depart from it.
-    Without one, a network sees the same feature as v in one image and as -v in the next.
+    Left to chance, a network sees the same feature as v in one image and as -v in the next. The
+    paper has no rule (§4.4). But `halko` doesn't leave every sign to chance: its QR happens to hold
+    u₁'s nearly still, while our Cholesky QR lets that flip too, as the rule "solver" shows.
+
+    PAPER-SILENT: so the paper's method is "first", which fixes u₁'s sign and leaves the others.
+    The remaining rules fix every sign, and are not the paper's.
     """
     if rule == "solver":
         return u
     # Each rule is a number that changes sign with u. We keep the u that makes it positive.
-    if rule == "sum":
+    if rule in ("first", "sum"):
         # The sum of u is T (mean row of X)·v / σ, so v will point toward the mean row.
         # For a centred X that is always zero: pass another rule.
         score = u.sum(-2, keepdim=True)
@@ -186,7 +190,10 @@ def _fix_signs(u: Tensor, rule: str) -> Tensor:
         score = (u**3).sum(-2, keepdim=True)
     else:  # Make the entry of largest magnitude positive.
         score = u.amax(-2, keepdim=True) + u.amin(-2, keepdim=True)
-    return torch.where(score < 0, -u, u)
+    flip = score < 0  # (..., 1, n)
+    if rule == "first":
+        flip[..., 1:] = False
+    return torch.where(flip, -u, u)
 
 
 # ---- Shortcuts and checks. Nothing below changes the algorithm. ----
@@ -268,7 +275,7 @@ def _lesson() -> None:
     print("the exact SVD         " + error(left[..., :8]))
 
     print("\nOne matrix, two sketches: the cosine between each pair of vectors.\n")
-    for rule in ("solver", "sum"):
+    for rule in ("solver", "first", "sum"):
         first, second = (rsvd(x[0], 8, signs=rule)[0] for _ in range(2))
         print(f"signs={rule:7}" + "".join(f"{c:+7.2f}" for c in (first * second).sum(0)))
     print("\nA cosine of -1 is the same vector with the other sign (eq. 8).")

@@ -52,12 +52,8 @@ from rsvd import SIGN_RULES, rsvd
 
 class Attention(nn.Module):
     """Linear maps give each token a query (what it seeks), a key (what it has) and a value (what
-    it hands over). Each token takes an average of all values, weighted by how well keys match:
-
-        scores = queries @ keys.mT / √D          # (T, T): every query against every key
-        gathered = scores.softmax(-1) @ values   # (T, D)
-
-    H heads do this side by side, each in its own D of the C dimensions.
+    it hands over). Each token takes an average of all values, weighted by how well their keys match
+    its query. H heads do this side by side, each in its own D of the C dimensions.
     """
 
     def __init__(self, dim: int, heads: int) -> None:
@@ -80,14 +76,25 @@ class Attention(nn.Module):
             # On Apple GPUs, attention misreads non-contiguous tensors here (PyTorch issue 181133).
             queries = queries[:, :, :keep].contiguous()
             keys, values = keys.contiguous(), values.contiguous()
-        gathered = F.scaled_dot_product_attention(queries, keys, values)  # the docstring's formula
+        if queries.is_cpu and queries.dtype == torch.bfloat16 and x.shape[1] <= 2048:
+            gathered = self.weights(queries, keys) @ values  # (batch, H, T, D)
+        else:  # PyTorch's kernel computes the same. It is faster here, and never stores T × T.
+            gathered = F.scaled_dot_product_attention(queries, keys, values)
         return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T or keep, C)
+
+    def weights(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """How much each token takes from each other: softmax(Q Kᵀ / √D), whose rows sum to 1."""
+        # What all keys share adds one number to a whole row of scores, which softmax ignores.
+        # But it would use up the three digits that a 16-bit score has, so we subtract it first.
+        keys = keys - keys.detach().mean(dim=2, keepdim=True)
+        # A sum of D products grows as √D. Undivided, it would give one token all of the weight.
+        scores = queries / keys.shape[-1] ** 0.5 @ keys.mT  # every query against every key
+        return scores.softmax(dim=-1)  # (batch, H, T, T)
 
     def map(self, x: Tensor, n: int) -> Tensor:
         """The first n tokens' attention weights, for drawing. `forward` never returns them."""
         queries, keys, _ = self.split(x)
-        scores = queries[:, :, :n] @ keys.mT / keys.shape[-1] ** 0.5
-        return scores.float().softmax(-1)  # (batch, H, n, T)
+        return self.weights(queries[:, :, :n], keys).float()  # (batch, H, n, T)
 
 
 class Block(nn.Module):
@@ -143,15 +150,15 @@ class Config:
     layer: int = 11  # the variant pools or drops tokens after this many blocks, if it does either
     rank: int = 8  # n, the number of singular vectors
     # PAPER-SILENT: k = n + 8, and 2 iterations. With k = n and none, the last vectors are poor.
-    sketch_size: int = 16  # k, the random vectors that the randomized SVD starts from: its sketch
+    sketch_size: int = 0  # k, the random vectors that the randomized SVD starts from; 0 is rank + 8
     iterations: int = 2  # power iterations of the randomized SVD
-    signs: str = "sum"  # how each singular vector's sign is chosen
+    signs: str = "first"  # how the singular vectors' signs are chosen
     # PAPER-SILENT: gradients pass through the SVD, since ID-RSVD can learn in no other way.
     stop_gradient: bool = False  # in training, let no gradient pass through the SVD or whitening
     squared: bool = False  # pool with the squares of the weights, which have no sign
     normalize: bool = False  # pool the patch tokens alone, each after LayerNorm
     ssva_tokens: int = 4  # n', the number of mixtures that SSVA makes of the singular vectors
-    idrsvd_dim: int = 32  # d, the width of ID-RSVD's linear map
+    idrsvd_dim: int = 0  # d, the width of ID-RSVD's linear map; 0 is 32, or k if that is more
     subspace_rank: int = 32  # the most singular vectors that the subspace variant keeps
     subspace_power: float = 0.0  # p: subspace weights each vector by its singular value ** p
     patch_weight: float = 1.0  # length of a readout's patch features, beside a [CLS] of length 2
@@ -159,6 +166,8 @@ class Config:
     patch_share: float = 0.25  # the share of the patches that foreground and central keep
 
     def __post_init__(self) -> None:
+        for name, size in sketch_sizes(vars(self)).items():
+            object.__setattr__(self, name, size)  # A frozen dataclass allows no plain assignment.
         _check_config(self)
 
     @property
@@ -325,9 +334,8 @@ class SPC(nn.Module):
     ) -> None:
         super().__init__()
         config = config or Config(heads=1)  # One head fits any width.
-        if options.get("rank", 0) > config.sketch_size:
-            options.setdefault("sketch_size", options["rank"] + 8)
-            options.setdefault("idrsvd_dim", max(config.idrsvd_dim, options["sketch_size"]))
+        if options.get("rank", config.rank) != config.rank:  # The sketch follows the rank.
+            options = {"sketch_size": 0, "idrsvd_dim": 0} | options
         self.config = c = replace(config, **options)
         _require(c.variant != "mean", "the variant mean has a class of its own, Mean")
         tokens = tokens or 1 + c.patches
@@ -690,6 +698,12 @@ def scale_pixels(pixels: Tensor) -> Tensor:
 
 class InputError(ValueError):
     """A fault in a setting or a file. The commands print it as one line, with no traceback."""
+
+
+def sketch_sizes(options: dict[str, Any]) -> dict[str, int]:
+    """The two sizes that follow from the rank, wherever `options` has left them at 0."""
+    k = options["sketch_size"] or options["rank"] + 8
+    return {"sketch_size": k, "idrsvd_dim": options["idrsvd_dim"] or max(32, k)}
 
 
 def _normalized(x: Tensor) -> Tensor:

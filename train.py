@@ -2,8 +2,8 @@
 
     python train.py --dataset cub --variant spc --layer 11
 
-That is the paper's recipe (§4.1), but for our default weights and our rule for the SVD's signs.
-`--weights augreg --signs solver` undoes those two. workflow/settings.py lists every setting.
+That is the paper's method and recipe (§4.1). It starts from the ViT authors' own weights, and
+`--weights augreg` gives those that the paper probably used. workflow/settings.py has every setting.
 
     a ViT-B/16 that was pretrained on ImageNet-21k, with nothing frozen
     50 epochs, in batches of 128 random crops

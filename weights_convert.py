@@ -235,7 +235,7 @@ def _measure(state: dict[str, Tensor], stated: dict[str, Any], source: str) -> d
 
 
 def load_pretrained(config: Config, source: str | Path = "in21k") -> SVDViT:
-    """A model whose backbone is pretrained. `source` is in21k, augreg, dinov2-small or a file.
+    """A model whose backbone is pretrained. `source` is a file, or a name such as in21k.
     The weights set the model's shape, wherever `config` has left that at its default."""
     weights = convert(str(source))
     asked = {name: getattr(config, name) for name in SHAPE if getattr(config, name) != BASE[name]}
@@ -256,7 +256,7 @@ def build(config: Config, weights: Weights) -> SVDViT:
 @plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Convert ViT weights to a plain state dict.")
-    sources = "in21k, augreg, dinov2-small or a file (default: in21k)"
+    sources = f"{', '.join(NAMED)} or a file (default: in21k)"
     parser.add_argument("source", nargs="?", default="in21k", help=sources)
     parser.add_argument("--out", type=user_path, required=True, help="a new .pt file (required)")
     args = parser.parse_args(argv)

@@ -1,6 +1,6 @@
 # The paper's Table 1: where should SPC go? CUB-200-2011, with the default recipe.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
-signs: solver  # as published: the paper has no sign rule
+signs: first  # the paper's method, even at layer 12, where our default is another
 dataset: cub
 runs:
   - variant: [cls, cls8]

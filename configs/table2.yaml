@@ -1,6 +1,5 @@
 # The paper's Table 2: 14 models on five data sets, with the default recipe.
 weights: augreg  # timm's ImageNet-21k weights, and so probably the paper's
-signs: solver  # as published: the paper has no sign rule
 dataset: [cub, aircraft, cars, food101, cifar100]
 runs:
   - variant: cls

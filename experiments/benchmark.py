@@ -36,7 +36,7 @@ from support import console, flags, hardware
 from support.console import progress
 from support.errors import InputError, plain_errors
 from support.tables import table
-from support.weight_configs import DINOV2_SMALL
+from support.weight_configs import DINOV2_SMALL, TIMM
 from svdvit import Config, SVDViT, scale_pixels
 from workflow.settings import Settings
 
@@ -83,14 +83,15 @@ def _peak_bytes(job: Callable[[], object], device: torch.device) -> int:
 def _models(args: argparse.Namespace, device: torch.device, precision: str) -> str:
     import timm
 
-    size = args.image_size
-    models = {"timm": timm.create_model("vit_base_patch16_224", img_size=size).to(device)}
+    size, (dim, heads) = args.image_size, TIMM[args.model]
+    models = {"timm": timm.create_model(f"vit_{args.model}_patch16_224", img_size=size).to(device)}
     for variant, layer in ("cls", 11), ("spc", 11), ("spc+ssva+idrsvd", 9):
         name = variant if variant == "cls" else f"{variant}, layer {layer}"
-        models[name] = SVDViT(Config(variant=variant, layer=layer, image_size=size)).to(device)
+        config = Config(variant=variant, layer=layer, image_size=size, dim=dim, heads=heads)
+        models[name] = SVDViT(config).to(device)
     images = torch.randn(args.batch_size, 3, size, size, device=device)
     labels = torch.randint(1000, (args.batch_size,), device=device)
-    s = Settings(batch_size=args.batch_size, micro_batch=args.batch_size)
+    s = Settings(batch_size=args.batch_size)
     machine = hardware.Machine(device, precision)
     classes, learners = data.Split([], [0], 1000 * [""], []), {}
     for name, model in list(models.items())[1:]:  # Ours take train.py's own step.
@@ -271,6 +272,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--batch-size", type=int, help="images per step (default: 128 on CUDA, else 8)")
     add("--image-size", type=int, default=224, help="a multiple of 16 (default: 224)")
+    add("--model", choices=("small", "base"), default="base", help="for models (default: base)")
     add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")

@@ -14,7 +14,7 @@ from support.errors import InputError
 from support.flags import Values, quoted
 from support.scores import groups_of
 from support.tables import read_csv
-from svdvit import IDRSVD, POOLINGS, READOUTS, SELECTIONS, SSVA, Config
+from svdvit import IDRSVD, POOLINGS, READOUTS, SELECTIONS, SSVA, Config, sketch_sizes
 from weights_convert import SHAPE
 from workflow import runs
 from workflow.defaults import PAPER
@@ -25,6 +25,8 @@ ALWAYS = ("dataset", "variant", "layer")  # the settings that every run is known
 # An option is a field of `Config` that belongs to the method, or one that a user has added.
 NOT_OPTIONS = {"variant", "image_size", "num_classes", *SHAPE}
 OPTIONS = {field.name for field in fields(Config)} - NOT_OPTIONS
+# What a record means by a setting that it leaves out. This must not change when a default does.
+UNSTATED = PAPER | {"signs": "sum"}
 
 
 def ignored(variant: str) -> set[str]:
@@ -40,18 +42,20 @@ def ignored(variant: str) -> set[str]:
 
 def label(settings: Values) -> str:
     """Such as "spc" or "spc rank=4". The layer is left out, since reports show it by itself."""
+    settings = UNSTATED | settings
     names = settings.keys() & OPTIONS - ignored(settings["variant"]) - {"layer"}
-    if settings.get("freeze", 0) >= settings.get("depth", Config.depth):
+    if settings["freeze"] >= settings["depth"]:
         names -= {"stop_gradient"}  # With every block frozen, that is the default.
-    changed = {name: settings[name] for name in sorted(names) if settings[name] != PAPER[name]}
+    usual = PAPER | sketch_sizes(settings | {"sketch_size": 0, "idrsvd_dim": 0})
+    changed = {name: settings[name] for name in sorted(names) if settings[name] != usual[name]}
     words = [name if value is True else f"{name}={value}" for name, value in changed.items()]
     return " ".join([settings["variant"], *words])
 
 
 def identity(settings: Values) -> Values:
-    """What decides a run's result, apart from the seed: where it leaves the paper's recipe."""
+    """What decides a run's result, apart from the seed and whatever may go unstated."""
     skip = {"seed", *PORTABLE, *ignored(settings["variant"])}
-    differing = [name for name in sorted(settings) if settings[name] != PAPER.get(name)]
+    differing = [name for name in sorted(settings) if settings[name] != UNSTATED.get(name)]
     return {name: settings[name] for name in (*ALWAYS, *differing) if name not in skip}
 
 

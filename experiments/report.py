@@ -20,6 +20,7 @@ from experiments.intervals import between, mean_interval, what_would_settle
 from experiments.records import (
     ALWAYS,
     OPTIONS,
+    UNSTATED,
     Record,
     identity,
     ignored,
@@ -65,7 +66,7 @@ class _Cell:
         return self.runs[0].get("compare", [])
 
     def value(self, name: str) -> Any:
-        return self.settings.get(name, PAPER.get(name))
+        return self.settings.get(name, UNSTATED.get(name))
 
     def uses(self, name: str) -> bool:
         """Whether a setting counts: the variant reads it, and it doesn't follow from the others."""

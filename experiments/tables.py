@@ -39,7 +39,7 @@ from workflow.settings import Settings
 
 MAX_RUNS = 10_000
 CODE = "the code"
-Load = Callable[[str, str], tuple[data.Split, data.Split | None]]  # `data.load`, remembered
+Load = Callable[[str, str, int], tuple[data.Split, data.Split | None]]  # `data.load`, remembered
 
 
 @dataclass
@@ -63,6 +63,10 @@ class Run:
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]
         words = [Path(identity["dataset"]).name, identity["variant"], identity.get("layer"), digest]
         return "-".join(str(w) for w in words if w is not None) + f"-seed{self.values['seed']}"
+
+    @property
+    def photos(self) -> tuple[str, str, int]:
+        return self.values["dataset"], self.values["data_dir"], self.values["first_classes"]
 
     def flags(self, root: Path) -> list[str]:
         # Without a named data set, --resume would refuse to start a new run.
@@ -155,7 +159,7 @@ def _changes_since(run: Run, folder: Path, load: Load) -> list[str]:
     )
     if (folder / "photos.json").exists():  # We read it first: another process may move the folder.
         before = json.loads((folder / "photos.json").read_bytes())
-        whole, test = load(run.values["dataset"], run.values["data_dir"])
+        whole, test = load(*run.photos)
         now = whole.by_name() | (test.by_name() if test and not run.values["val_fraction"] else {})
         if changed := splits.differences(before, now):
             causes.append(f"the photos ({changed})")
@@ -192,7 +196,7 @@ def _carry_out_all(mine: list[Run], again: list[Run], args: argparse.Namespace, 
     """We first load every data set, so that a missing one stops us now, and not after a day."""
     todo = [r for r in mine if r in again or not (args.out / r.name / "predictions.csv").exists()]
     try:
-        sizes = [len(load(run.values["dataset"], run.values["data_dir"])[0]) for run in todo]
+        sizes = [len(load(*run.photos)[0]) for run in todo]
     except (InputError, OSError) as error:
         raise InputError(f"{error} Or name the data sets that you have with --dataset.") from None
     if len(todo) < len(mine):

@@ -90,6 +90,17 @@ def read(dataset: str, data_dir: str | Path) -> Found:
     return classes, train, test
 
 
+def first(count: int, dataset: str, classes: list[str], train: Rows, test: Rows) -> Found:
+    """A slice of a named data set: its first `count` classes, in both splits."""
+    if dataset not in NAMES:
+        raise InputError(f"first_classes is only for {', '.join(NAMES)}. Leave it out.")
+    if not 2 <= count <= len(classes):
+        raise InputError(f"first_classes must be from 2 to {len(classes)} for {dataset}.")
+    kept = set(classes[:count])
+    train, test = ([row for row in rows if row[2] in kept] for rows in (train, test))
+    return classes[:count], train, test
+
+
 def class_numbers(names: list[str], labels: list[str], classes: list[str]) -> list[int]:
     """The place of each photo's label in `classes`."""
     number = {name: i for i, name in enumerate(classes)}

@@ -13,7 +13,7 @@ from support.console import note, say
 from support.errors import InputError, first_line
 
 PRECISIONS = ("float32", "bfloat16", "float16")
-CPU_MEMORY = 3e9  # the bytes that we allow a pass on a CPU, where a larger one is no faster
+CPU_MEMORY = 1e9  # the bytes that we allow a pass on a CPU, where a larger one is slower
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -119,6 +119,8 @@ def images_at_once(model: Any, wanted: int, machine: Machine, training: bool) ->
     # precision their outputs, the queries, keys and values, the attention's result and the MLP's
     # hidden layer, before and after GELU. The pass itself needs room for about two more blocks.
     block = (c.patches + c.rank) * c.dim * (8 + (7 + 2 * c.mlp_ratio) * number)
+    if machine == (torch.device("cpu"), "bfloat16"):  # There it keeps the attention's weights too.
+        block += c.heads * c.patches**2 * number
     learning = [each for each in model.blocks if training and each.norm1.weight.requires_grad]
     each_image = (len(learning) + 2) * block
     # Autocast copies every weight, and one that learns has a gradient and Adam's two averages.

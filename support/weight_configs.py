@@ -26,6 +26,7 @@ DINOV2_SMALL = BASE | {"patch_size": 14, "dim": 384, "heads": 6, "norm_eps": 1e-
 NAMED: dict[str, tuple[dict[str, Any], Pixels]] = {  # We download these without their config files.
     "in21k": (BASE, OUR_PIXELS),
     "augreg": (BASE | {"norm_eps": 1e-6}, OUR_PIXELS),
+    "augreg-small": (BASE | {"dim": 384, "heads": 6, "norm_eps": 1e-6}, OUR_PIXELS),
     "dinov2-small": (DINOV2_SMALL, IMAGENET_PIXELS),
 }
 

@@ -30,6 +30,10 @@ NAMED = {  # the repository on huggingface.co, and its file's SHA-256
         "timm/vit_base_patch16_224.augreg_in21k",
         "2d31bb5597c720912f8ea5e4f1de73909a6911798d78ae5d1b9d63a955fed049",
     ),
+    "augreg-small": (
+        "timm/vit_small_patch16_224.augreg_in21k",
+        "63a99b748a5685b179446b88068c779b1378017d091eaa4cf07c4a58ed32a76d",
+    ),
     "dinov2-small": (
         "facebook/dinov2-small",
         "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",

@@ -2,7 +2,7 @@
 
     the paper, a user's folder, the weights' shape, the variant, an earlier run, and what is given
 
-For the paper's data sets and variants, with nothing frozen, only the first and the last matter.
+The paper's own command gets the paper's recipe, the weights' shape, and the flags that it gives.
 docs/settings.md says what each source sets.
 """
 
@@ -11,19 +11,21 @@ from pathlib import Path
 
 from support import datasets, flags
 from support.flags import Values
-from svdvit import POOLINGS, READOUTS, SELECTIONS, Checkpoint, Config
+from svdvit import POOLINGS, READOUTS, SELECTIONS, Checkpoint, Config, sketch_sizes
 from weights_convert import SHAPE, Weights
 from workflow.settings import PORTABLE, Settings
 
 PAPER: Values = {field.name: field.default for field in fields(Settings)}
+PAPER |= sketch_sizes(PAPER)
 QUICK = "configs/quick.yaml"
 # We can't know that a crop or a mirror keeps a user's labels right, or that the classes are even.
 FOR_A_FOLDER = {"crop": 0.0, "augment": False, "logit_adjustment": 1.5}
 # `for_variant` may set these. A later run takes them over only if the user had named them.
 SUITED = {"layer", "head_lr", "min_steps", "label_smoothing", "enough_photos", "stop_gradient"}
-SUITED |= {"freeze_norm"}
+SUITED |= {"freeze_norm", "signs"}
 LEFT_TO_AUTO = {*SUITED, "whitened_share", "calibrate"}  # These follow from what `auto` chooses.
-PHOTOS = {"dataset", "data_dir", "num_classes", "test_fraction", "val_fraction", "split_seed"}
+PHOTOS = {"dataset", "data_dir", "first_classes", "num_classes"}
+PHOTOS |= {"test_fraction", "val_fraction", "split_seed"}
 NEVER_INHERITED = {"seed", "weights", "precision", "calibrate", *PHOTOS, *SHAPE, *PORTABLE}
 
 
@@ -54,7 +56,10 @@ def merge(given: Values, weights: Weights) -> Values:
 
     # The rates depend on `variant`, `layer` and `freeze`, so we settle those three first.
     variant = {"variant": name, "layer": usual_layer(name, shape["depth"])}
+    variant |= {"sketch_size": 0, "idrsvd_dim": 0}  # These follow the rank.
     so_far = settled(PAPER | folder | shape | variant | earlier | given)
+    if name in POOLINGS and name != "mean" and so_far["layer"] == shape["depth"]:
+        variant["signs"] = "sum"  # No block is left to cope with signs that flip (§4.4).
     if so_far["freeze"] or name in READOUTS:  # The paper has neither, so its rates don't suit them.
         variant |= for_variant(name, so_far["layer"], so_far["freeze"], shape["depth"])
 
@@ -110,14 +115,16 @@ def inherited(given: Values, earlier: Checkpoint, variant: str) -> Values:
         between_blocks = before["variant"] in POOLINGS and before["layer"] < before["depth"]
         kept = {"image_size", "layer"} if between_blocks and variant in POOLINGS else {"image_size"}
         names -= model - kept
+    if given.get("rank", before["rank"]) != before["rank"]:
+        names -= {"sketch_size", "idrsvd_dim"}
     return {name: before[name] for name in names}
 
 
 def settled(values: Values) -> Values:
-    """Two settings that others put a limit on, wherever their values came from."""
+    """The settings that others fill in or put a limit on, wherever their values came from."""
     # At least half of a run is left for the learning rate to fall.
     limited = {"warmup_epochs": min(values["warmup_epochs"], values["epochs"] / 2)}
     # The blocks after a pooling must learn to read its tokens, so freezing stops there.
     if values["variant"] in POOLINGS and values["layer"] < values["freeze"] <= values["depth"]:
         limited["freeze"] = values["layer"]
-    return values | limited
+    return values | limited | sketch_sizes(values)

@@ -26,6 +26,7 @@ class Settings(Config):
     # -- The photos --
     dataset: str = "cub"  # cub, aircraft, cars, food101, cifar100, shapes, decoys, or a folder
     data_dir: str = "data"  # where the named data sets live or are downloaded
+    first_classes: int = 0  # use only a named data set's first so many classes; 0 uses all
     num_classes: int = 0  # the number of classes to expect; 0 accepts what the data has
     test_fraction: float = 0.2  # share held out for testing, in a folder with no test split
     val_fraction: float = 0.0  # share of the training set to hold out and score in place of test
@@ -36,7 +37,7 @@ class Settings(Config):
     crop: float = 0.875  # the central crop's share of the shorter side, or 0 for the whole photo
 
     # -- The starting point --
-    weights: str = "in21k"  # in21k, augreg, dinov2-small, none, a file of weights or an earlier run
+    weights: str = "in21k"  # in21k, augreg, augreg-small, dinov2-small, none, a file or a run
     freeze: int = 0  # keep the embedding and this many blocks fixed; 0 trains everything
     freeze_norm: bool = False  # with every block frozen, keep the last LayerNorm fixed too
     cache: bool = True  # with freeze and no augmentation, keep the frozen blocks' output on disk
@@ -105,7 +106,7 @@ PORTABLE |= {"out", "save_every", "eval_every", "resume"}
 MAX_PARAMETERS = 5_000_000_000
 LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "above 0": (lambda x: x > 0, "epochs batch_size micro_batch save_every eval_every lr head_lr"),
-    "0 or more": (lambda x: x >= 0, "warmup_epochs weight_decay freeze"),
+    "0 or more": (lambda x: x >= 0, "warmup_epochs weight_decay freeze first_classes"),
     "from 0 to 1": (lambda x: 0 <= x <= 1, "crop"),
     "from 0 to below 1": (lambda x: 0 <= x < 1, "val_fraction momentum label_smoothing"),
     "above 0 and below 1": (lambda x: 0 < x < 1, "test_fraction"),

@@ -51,7 +51,7 @@ def as_before(s: Settings, saved: Checkpoint) -> Division:
 
 
 def load(s: Settings) -> tuple[Split, Split | None]:
-    whole, test = data.load(s.dataset, s.data_dir)
+    whole, test = data.load(s.dataset, s.data_dir, s.first_classes)
     if len(whole.classes) < 2 or s.num_classes not in (0, len(whole.classes)):
         raise InputError(datasets.wrong_classes(s.dataset, whole.classes, s.num_classes))
     return whole, test
