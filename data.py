@@ -21,7 +21,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 import torchvision.transforms.v2.functional as TF
 from PIL import Image
 from torch import Tensor
@@ -188,8 +190,10 @@ def _random_crop(image: Image.Image, size: int, min_crop: float, seed: int) -> T
         areas, shapes = (min_crop, 1), (3 / 4, 4 / 3)
         top, left, height, width = RandomResizedCrop.get_params(image, areas, shapes)
         mirror = torch.rand(1) < 0.5
-    pixels = TF.pil_to_tensor(image.crop((left, top, left + width, top + height)))
-    pixels = TF.resize(pixels, [size, size])  # On bytes, PyTorch resizes faster than Pillow.
+    crop = np.array(image.crop((left, top, left + width, top + height)))  # (height, width, 3)
+    pixels = torch.from_numpy(crop)[None].permute(0, 3, 1, 2)
+    # On bytes, PyTorch resizes faster than Pillow.
+    pixels = F.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0]
     return pixels.flip(-1) if mirror else pixels
 
 

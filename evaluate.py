@@ -34,8 +34,8 @@ from support.evidence_picture import Panel
 from support.files import user_path
 from support.hardware import Forward
 from support.scores import Accuracy, Scores, describe, groups_of, large_groups, mistakes
-from svdvit import Checkpoint, SVDViT, load_checkpoint, scale_pixels
-from workflow import splits
+from svdvit import Checkpoint, SVDViT, scale_pixels
+from workflow import runs, splits
 from workflow.upgrade import upgrade
 
 
@@ -165,7 +165,7 @@ def _integrated_gradients(model: SVDViT, images: Tensor, odds: Forward, steps: i
 @plain_errors()
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    model, checkpoint = load_checkpoint(args.checkpoint)
+    model, checkpoint = runs.load_model(args.checkpoint)
     device = hardware.pick_device(args.device)
     precision = args.precision or hardware.pick_precision(checkpoint["precision"], device)
     forward = hardware.with_autocast(model.requires_grad_(False).to(device), device, precision)

@@ -34,7 +34,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -749,10 +749,14 @@ def as_seen(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if profile:  # An ICC profile says which colours the numbers mean. We ignore a broken one.
         with suppress(ImageCms.PyCMSError):
-            theirs, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, theirs, srgb, outputMode="RGB") or image
+            image = _to_srgb(profile, image.mode).apply(image)
     image.info = {}  # Without the EXIF tag and the profile, a second call changes nothing.
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=32)  # Building one takes longer than decoding a photo, and photos share them.
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform:
+    return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
 
 
 class Inspection(NamedTuple):

@@ -249,6 +249,9 @@ def make_batches(
     learn_loader = Loader(sets[0], order, s.batch_size, workers, device)
     at_once = s.micro_batch or hardware.images_at_once(model, s.batch_size, machine, training=False)
     scored_loader = Loader(sets[1], range(len(photos.scored)), at_once, workers, device)
+    if network is model and s.dataset in datasets.OFFICIAL:  # Nothing has decoded these photos yet.
+        for _ in progress(scored_loader.epoch(), "checking photos", len(scored_loader)):
+            pass  # A broken one should stop us now, and not after hours of training.
     # Mixed precision: matrix products, nearly all of the work, run several times faster in 16
     # bits. The weights stay in 32, since a step is often too small to change a 16-bit number.
     return hardware.with_autocast(network, *machine), learn_loader, scored_loader

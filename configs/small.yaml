@@ -8,6 +8,6 @@ batch_size: 32
 eval_every: 10
 seeds: [0, 1, 2, 3, 4]
 runs:
-  - {variant: cls}
-  - {variant: spc}
+  - {variant: cls, paper: 84.50}
+  - {variant: spc, paper: 86.74}
   - {variant: mean, baseline: true, seeds: [0, 1, 2]}  # a control, with no SVD

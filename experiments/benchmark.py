@@ -219,8 +219,10 @@ def _load(dataset: Any, photos: int, seeds: Iterator[int]) -> Tensor:
 
 def _whole_runs(args: argparse.Namespace, device: torch.device, precision: str) -> str:
     """The commands themselves, from JPEG files of the size of CUB's, with imports and all."""
-    on_cuda = device.type == "cuda"
-    photos, epochs = args.photos or (5994 if on_cuda else 64), args.epochs or (50 if on_cuda else 3)
+    photos, epochs, on_cuda = args.photos, args.epochs, device.type == "cuda"
+    pace = 100 if on_cuda else 2  # images a second: a guess for a small card, and a slow CPU
+    minutes = args.repeats * (3 + 4 * photos * epochs / pace / 60)  # Compiling takes about three.
+    console.say(f"Timing four runs of {epochs} epochs, in about {minutes:.0f} minutes")
     seconds: dict[str, list[tuple[float, float]]] = {}  # in the training epochs, and in all
     with tempfile.TemporaryDirectory() as root:
         _write_birds(folder := Path(root, "CUB_200_2011"), photos)
@@ -270,7 +272,7 @@ def _write_birds(folder: Path, photos: int) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Time SVD-ViT beside timm's plain ViT.")
     add = parser.add_argument
-    add("--batch-size", type=int, help="images per step (default: 128 on CUDA, else 8)")
+    add("--batch-size", type=int, help="images per step (default: 32 on CUDA, else 8)")
     add("--image-size", type=int, default=224, help="a multiple of 16 (default: 224)")
     add("--model", choices=("small", "base"), default="base", help="for models (default: base)")
     add("--matrices", type=int, default=128, help="the batch for rsvd alone (default: 128)")
@@ -278,8 +280,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--precision", choices=hardware.PRECISIONS, help="(default: as train.py)")
     add("--compile", action="store_true", help="compile the models (default: off)")
-    add("--photos", type=int, help="in each split of a whole run (default: 5,994 on CUDA, else 64)")
-    add("--epochs", type=int, help="of a whole run (default: 50 on CUDA, else 3)")
+    add("--photos", type=int, help="in each split of a whole run (default: 2,048 on CUDA, else 64)")
+    add("--epochs", type=int, default=3, help="of a whole run (default: 3)")
     add("--repeats", type=int, default=1, help="of each whole run (default: 1)")
     parts = ("models", "foreground", "svd", "loader", "run")
     add("--only", nargs="+", choices=parts, default=parts[:-1], help="(default: all but run)")
@@ -288,12 +290,13 @@ def main(argv: list[str] | None = None) -> None:
         raise InputError("the benchmark compares with timm: pip install timm")
     device = hardware.pick_device(args.device)
     device = torch.device("cpu") if device.type == "mps" else device
-    if args.batch_size is None:
-        args.batch_size = 128 if device.type == "cuda" else 8
-    if min(args.batch_size, args.matrices, args.rounds, args.repeats, args.photos or 1) < 1:
-        raise InputError(
-            "--batch-size, --matrices, --rounds, --repeats and --photos must be above 0."
-        )
+    usual = {"batch_size": 8, "photos": 64}
+    if device.type == "cuda":  # With 32 images, the four models and a step fit in 12 GB.
+        usual = {"batch_size": 32, "photos": 2048}
+    vars(args).update({name: value for name, value in usual.items() if vars(args)[name] is None})
+    for name in ("batch_size", "matrices", "rounds", "repeats", "photos", "epochs"):
+        if vars(args)[name] < 1:
+            raise InputError(f"--{name.replace('_', '-')} must be above 0.")
     Settings(image_size=args.image_size)  # for its checks
     precision = args.precision or hardware.native_precision(device)
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
@@ -304,14 +307,14 @@ def main(argv: list[str] | None = None) -> None:
         f"{args.image_size} pixels, {args.rounds} rounds.\n"
     )
     torch.manual_seed(0)
+    if "run" in args.only:  # This goes first, while our own process holds none of a card's memory.
+        print(_whole_runs(args, device, precision), flush=True)
     if "models" in args.only:
         print(_models(args, device, precision), flush=True)
     if "foreground" in args.only:
         print(_dropping(args, device, precision), flush=True)
     if "svd" in args.only:
         print(_solvers(args, device), flush=True)
-    if "run" in args.only:
-        print(_whole_runs(args, device, precision), flush=True)
     if "loader" in args.only:
         torch.set_num_threads(1)  # as in a loader's worker
         print(_loaders(args.rounds, args.image_size))

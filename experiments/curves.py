@@ -7,13 +7,19 @@ import argparse
 import json
 from pathlib import Path
 
+from experiments import records
 from experiments.pictures import Figure
 from support.errors import plain_errors
 from support.files import user_path
 
 
+def _name(folder: Path) -> str:
+    settings = records.stored_settings(folder)
+    return f"{records.label(settings)}, seed {settings['seed']}"
+
+
 def _figure(folders: list[Path]) -> Figure:
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 3.4 + len(folders) / 12), layout="constrained")
     loss, accuracy = figure.subplots(1, 2)
     for folder in folders:
         path = folder / "metrics.jsonl"
@@ -26,7 +32,10 @@ def _figure(folders: list[Path]) -> Figure:
     for axis, title in (loss, "Training loss"), (accuracy, "Top-1 on the scored images (%)"):
         axis.set(title=title, xlabel="epoch")
         axis.locator_params(axis="x", integer=True)
-    for text in loss.legend(loss.lines, [str(folder) for folder in folders]).texts:
+    names = [_name(folder) for folder in folders]
+    if len(set(names)) < len(names):  # They differ in their recipe, so we go by their folders.
+        names = [folder.resolve().name[-30:] for folder in folders]
+    for text in figure.legend(loss.lines, names, loc="outside lower center", ncols=3).texts:
         text.set_parse_math(False)
     return figure
 

@@ -68,7 +68,7 @@ def from_folders(images: Path, masks: Path) -> list[_Scene]:
     return scenes
 
 
-def from_dataset(name: str, data_dir: str) -> list[_Scene]:
+def from_dataset(name: str, data_dir: str, first_classes: int = 0) -> list[_Scene]:
     def bird(path: Path) -> _Pair:
         photo = data.read_image(path)
         x, y, width, height = map(float, box_of[path].split())
@@ -76,7 +76,7 @@ def from_dataset(name: str, data_dir: str) -> list[_Scene]:
         ImageDraw.Draw(box).rectangle((x, y, x + width - 1, y + height - 1), 255)
         return photo, box
 
-    test = data.load(name, data_dir)[1]
+    test = data.load(name, data_dir, first_classes)[1]
     assert test is not None
     if name == "cub":
         folder = user_path(data_dir) / "CUB_200_2011"
@@ -154,8 +154,8 @@ def _observe(
     """One pass over the images, keeping the few numbers per patch that the measures need."""
     c, device = model.config, model.pos_embed.device
     masked = mask_layer(c) if args.mask_layer is None else args.mask_layer
-    if not 0 <= masked <= c.depth or args.mask_rank < 1 or args.mask_rounds < 0:
-        raise InputError(f"the mask needs a layer from 0 to {c.depth}, a rank, and rounds from 0.")
+    if not 0 <= masked <= c.depth:
+        raise InputError(f"the mask needs a layer from 0 to {c.depth}.")
     kept: dict[Any, list[Tensor]] = defaultdict(list)
     for batch in progress(torch.arange(count).split(4), "maps"):
         pairs = [view(i) for i in batch.tolist()]
@@ -167,7 +167,7 @@ def _observe(
             layers = list(model.inspect_all(images.to(device)))
             kept["logits"].append(model.finish(layers[-1].tokens, c.depth).float().cpu())
         patches = layers[masked].tokens[:, -c.patches :].cpu()
-        kept["score"].append(foreground_score(patches, args.mask_rank, args.mask_rounds))
+        kept["score"].append(foreground_score(patches))
         for layer, seen in enumerate(layers):
             lengths = seen.tokens[:, -c.patches :].norm(dim=-1).cpu()
             kept[layer, "length"].append(lengths / lengths.median(1, True).values)
@@ -289,7 +289,7 @@ def _chosen_scenes(args: argparse.Namespace) -> list[_Scene]:
     if args.first < 1 or args.every < 1:
         raise InputError("--first and --every must be at least 1.")
     if args.dataset:
-        found = from_dataset(args.dataset, args.data_dir)
+        found = from_dataset(args.dataset, args.data_dir, args.first_classes)
     else:
         found = from_folders(args.images, args.masks)
     if len(found := found[args.first - 1 : args.last : args.every]) < 2:
@@ -306,14 +306,13 @@ def main(argv: list[str] | None = None) -> None:
     add("--masks", type=user_path, help="a folder of masks with the photos' names (default: none)")
     add("--dataset", choices=("cub", "shapes"), help="its test images (default: none)")
     add("--data-dir", default="data", help="where CUB lives (default: data)")
+    add("--first-classes", type=int, default=0, help="as in train.py (default: all)")
     add("--checkpoint", action="extend", nargs="+", help="models (default: the pretrained weights)")
     add("--first", type=int, default=1, help="the first image to use, counting from 1 (default: 1)")
     add("--last", type=int, help="the last image to use (default: the last there is)")
     add("--every", type=int, default=1, help="use every so many images (default: 1)")
     add("--layers", type=int, nargs="+", help="the layers to print (default: all)")
     add("--mask-layer", type=int, help="whose tokens make the mask (default: a third of the depth)")
-    add("--mask-rank", type=int, default=8, help="the mask's singular vectors (default: 8)")
-    add("--mask-rounds", type=int, default=3, help="times the mask is fed back (default: 3)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: auto)")
     add("--json", action="store_true", help="print JSON (default: a Markdown table)")
     subjects.add_weights_flag(parser)

@@ -12,9 +12,10 @@ from support.scores import MOST_GROUPS, large_groups
 from support.tables import by_column, escape, table
 
 LEGEND = (
-    "A group is a folder inside a class folder. Each figure is the percentage of its images that "
-    "are right, with a 95% interval. Where two models have different worst groups, the difference "
-    "between those is not paired. Of many groups, the worst is low partly by chance."
+    "A group is a part of a class, such as its images on one background, and `*` stands for every "
+    "class. Each figure is the percentage of a group's images that are right, with a 95% interval. "
+    "Where two models have different worst groups, the difference between those is not paired. Of "
+    "many groups, the worst is low partly by chance."
 )
 
 
@@ -74,8 +75,8 @@ def cells(model: Model) -> dict[str, str]:
         seeds = [s for s in model.runs if other.get(s, {}).get("images") == first["images"]]
         both = answers(model.runs, seeds), answers(other, seeds)
         row[f"Worst, minus {escape(name)}"] = lead(*both, groups)
-        if pooled:
-            row[f"Worst over all classes, minus {escape(name)}"] = lead(*both, pooled)
+        for group, images in pooled.items():
+            row[f"{escape(group)}, minus {escape(name)}"] = lead(*both, {group: images})
     return row
 
 

@@ -39,18 +39,6 @@ def accuracy_interval(correct: np.ndarray) -> tuple[float, float, float]:
     return mean, max(0, mean - below), min(100, mean + above)
 
 
-def what_would_settle(values: ArrayLike) -> str:
-    """What would give an interval that excludes zero, if the mean and spread stayed as they are."""
-    table = np.asarray(values, dtype=float)
-    from_images, seed_variance = _spreads(table)
-    for seeds in range(len(table) + 1, 101):
-        if _half_width(from_images, seed_variance, seeds) < abs(table.mean()):
-            return f"about {seeds} seeds"
-    if _half_width(0, seed_variance, len(table)) > from_images:
-        return "more seeds, since these differ widely"
-    return "more test images, since 100 seeds would not do"
-
-
 def _spreads(table: np.ndarray) -> tuple[float, float]:
     """The half-width that the images give, and the variance between seeds."""
     seeds, images = table.shape

@@ -65,16 +65,17 @@ def stored_settings(folder: Path) -> Values:
     return PAPER | settings
 
 
-def results(folder: Path) -> Record:
-    """All that a report needs from a finished run, small enough to keep in git."""
+def results(folder: Path, other_photos: Path | None = None) -> Record:
+    """All that a report needs from a finished run, small enough to keep in git. `other_photos` is
+    a CSV file from evaluate.py, whose answers then stand in for the run's own."""
     history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    rows = read_csv(folder / "predictions.csv", ("image", "label", "correct"))
+    rows = read_csv(other_photos or folder / "predictions.csv", ("image", "label", "correct"))
     rows.sort(key=lambda row: row["image"])  # A spreadsheet may have changed their order.
     groups = groups_of([row["image"] for row in rows], [row["label"] for row in rows])
     last, marks = history[-1], Counter(row["correct"] for row in rows)
     hits = round(last["top1"] * last["count"] / 100)
-    lost_groups = "groups" in last and not groups
-    if lost_groups or marks != Counter({"1": hits, "0": last["count"] - hits}):
+    agrees = marks == Counter({"1": hits, "0": last["count"] - hits})
+    if not other_photos and (not agrees or ("groups" in last and not groups)):
         raise InputError(
             f"{folder / 'predictions.csv'} has been edited: it no longer agrees with the run's "
             f"score. To write it again, give train.py --out {quoted(folder)} --resume, or give "
@@ -83,7 +84,8 @@ def results(folder: Path) -> Record:
     images = json.dumps([(row["image"], row["label"]) for row in rows])
     record = {
         "variant": stored_settings(folder)["variant"],  # what `auto` turned out to be
-        "split": last["split"],
+        "code": runs.origin_in(folder).get("code", "")[:8],
+        "split": "test" if other_photos else last["split"],
         "loss": last["loss"],
         "skipped": sum(epoch["skipped"] for epoch in history),
         "curve": [round(epoch["top1"], 2) if "top1" in epoch else None for epoch in history],

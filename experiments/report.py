@@ -9,14 +9,16 @@ file alone, the second form makes the Markdown, the CSV file and the plots again
 
 import argparse
 import json
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from experiments import group_report
-from experiments.intervals import between, mean_interval, what_would_settle
+from experiments.intervals import between, mean_interval
 from experiments.records import (
     ALWAYS,
     OPTIONS,
@@ -30,6 +32,7 @@ from experiments.records import (
     stored_settings,
 )
 from support.console import show
+from support.datasets import OFFICIAL
 from support.errors import InputError, plain_errors
 from support.files import atomic, user_path
 from support.flags import Values
@@ -54,6 +57,7 @@ class _Cell:
     settings: Values
     runs: list[Record]
     label: str = ""  # the variant, with whatever else sets it apart in this grid
+    is_older: bool = False  # whether other code made some of its runs than made the newest ones
     leads: dict[str, _Lead] = field(default_factory=dict)  # by the baseline's name
 
     @property
@@ -68,12 +72,27 @@ class _Cell:
     def value(self, name: str) -> Any:
         return self.settings.get(name, UNSTATED.get(name))
 
-    def uses(self, name: str) -> bool:
-        """Whether a setting counts: the variant reads it, and it doesn't follow from the others."""
-        return name not in (*ignored(self.settings["variant"]), *self.runs[0].get("automatic", ()))
+    @cached_property
+    def unused(self) -> set[str]:
+        """The settings that the variant doesn't read, or that follow from the others."""
+        return {*ignored(self.settings["variant"]), *self.runs[0].get("automatic", ())}
+
+    @property
+    def departures(self) -> list[str]:
+        """How its recipe and its data differ from the paper's."""
+        s = UNSTATED | self.settings
+        skip = {*ALWAYS, "precision", *ignored(s["variant"]), *SHAPE * (s["weights"] != "none")}
+        skip |= {"weights"} if s["weights"] == "augreg" else set()  # The paper doesn't say which.
+        found = [
+            f"{name} {s[name]}" for name in s if name not in skip and s[name] != PAPER.get(name)
+        ]
+        if s["dataset"] not in OFFICIAL:
+            return [*found, f"the data {s['dataset']}"]
+        counts = {len(run["correct"]) for run in self.done.values()} - {OFFICIAL[s["dataset"]][2]}
+        return found + [f"only {count:,} scored photos of {s['dataset']}" for count in counts]
 
     def differences(self, other: "_Cell") -> set[str]:
-        shared = [n for n in self.settings | other.settings if self.uses(n) and other.uses(n)]
+        shared = (self.settings | other.settings).keys() - self.unused - other.unused
         return {name for name in self.compare or shared if self.value(name) != other.value(name)}
 
     @property
@@ -86,15 +105,22 @@ def _cells(records: list[Record]) -> list[_Cell]:
     for record in records:
         key = json.dumps(record["settings"], sort_keys=True)
         found.setdefault(key, _Cell(record["settings"], [])).runs.append(record)
-    datasets = [cell.settings["dataset"] for cell in found.values()]
+    datasets = list(dict.fromkeys(cell.settings["dataset"] for cell in found.values()))
     cells = sorted(found.values(), key=lambda cell: datasets.index(cell.settings["dataset"]))
 
     names = sorted({name for cell in cells for name in cell.settings} - {*ALWAYS, *OPTIONS})
-    varying = [n for n in names if len({cell.value(n) for cell in cells if cell.uses(n)}) > 1]
+    varying = [n for n in names if len({c.value(n) for c in cells if n not in c.unused}) > 1]
+    recipes = defaultdict(list)  # Only cells of one recipe can be compared.
+    mixed = len({record.get("code") for record in records if "correct" in record}) > 1
     for cell in cells:
         cell.label = _label(cell, varying)
-    for cell in cells:
-        for name, other in _baselines(cell, cells).items():
+        cell.is_older = mixed and any(run.get("older") for run in cell.runs)
+        recipe = cell.compare or [
+            n for n in ("dataset", *varying) if n not in {*cell.unused, "freeze"}
+        ]
+        recipes[repr([cell.value(name) for name in recipe])].append(cell)
+    for cell, alike in ((cell, same) for same in recipes.values() for cell in same):
+        for name, other in _baselines(cell, alike).items():
             same = [
                 s
                 for s, run in cell.done.items()
@@ -111,7 +137,7 @@ def _label(cell: _Cell, varying: list[str]) -> str:
     words, typed = [label(cell.settings)], cell.runs[0].get("typed")
     for name in varying:
         value = cell.value(name)
-        if not cell.uses(name) or (cell.compare and name not in cell.compare and not typed):
+        if name in cell.unused or (cell.compare and name not in cell.compare and not typed):
             continue
         if PAPER.get(name) is False:  # A switch is named only when it is on.
             if value:
@@ -124,7 +150,8 @@ def _label(cell: _Cell, varying: list[str]) -> str:
 def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
     """What to compare `cell` with, by name: the nearest `cls`, and each baseline of its recipe."""
     found, variant, layer = dict[str, _Cell](), cell.settings["variant"], cell.settings.get("layer")
-    for other in sorted(cells, key=lambda other: len(cell.differences(other))):
+    rivals = [c for c in cells if c.settings["variant"] == "cls" or c.runs[0]["baseline"]]
+    for other in sorted(rivals, key=lambda other: len(cell.differences(other))):
         theirs, marks, allowed = other.settings["variant"], other.runs[0], {"variant", *OPTIONS}
         if theirs == "cls" and layer == cell.value("freeze") < other.value("freeze"):
             allowed.add("freeze")  # It stopped at the pooling.
@@ -137,7 +164,7 @@ def _baselines(cell: _Cell, cells: list[_Cell]) -> dict[str, _Cell]:
             found.setdefault(theirs, other)
         elif marks["baseline"] and same_layer and variant not in ("cls", "cls8"):
             found.setdefault(other.label, other)
-    return dict(sorted(found.items(), key=lambda item: cells.index(item[1])))
+    return dict(sorted(found.items(), key=lambda item: rivals.index(item[1])))
 
 
 def _row(cell: _Cell) -> dict[str, Any]:
@@ -155,6 +182,7 @@ def _row(cell: _Cell) -> dict[str, Any]:
         "skipped": sum(run.get("skipped", 0) for run in cell.runs),
         "top1": float(np.mean(scores)) if scores else None,
         "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
+        "other code": cell.is_older or None,
         "paper": cell.runs[0]["paper"],
     }
     for name, lead in cell.leads.items():
@@ -162,7 +190,8 @@ def _row(cell: _Cell) -> dict[str, Any]:
         row |= {f"minus {name}": lead.mean, f"minus {name} low": low, f"minus {name} high": high}
         if name == "cls" and row["paper"] and (theirs := lead.baseline.runs[0]["paper"]):
             row["paper minus cls"] = claim = round(row["paper"] - theirs, 2)
-            row["paper inside"] = low <= claim <= high
+            if not cell.departures + lead.baseline.departures:  # Only then can we judge the paper.
+                row["paper inside"] = low <= claim <= high
     return row
 
 
@@ -179,7 +208,7 @@ def _line(cell: _Cell) -> dict[str, str]:
     images = f" ({row['images']} {row['split']})" if row["images"] else ""
     line = {
         "Data (images)": escape(row["dataset"]) + images,
-        "Model": escape(row["model"]),
+        "Model": escape(row["model"]) + "‡" * cell.is_older,
         "Layer": "" if row["layer"] is None else str(row["layer"]),
         "Seeds": seeds,
         "Top-1 ± s.d.": top1,
@@ -190,9 +219,12 @@ def _line(cell: _Cell) -> dict[str, str]:
         line[f"Minus {escape(name)}"] = f"**{text}**" if abs(lead.mean) > lead.half else text
     if row["paper"]:
         line["Paper"] = f"{row['paper']:.2f}"
+    if "paper minus cls" in row:
+        line["Paper, minus cls"] = f"{row['paper minus cls']:+.2f}"
     if "paper inside" in row:
-        place = "inside" if row["paper inside"] else "outside"
-        line["Paper, minus cls"] = f"{row['paper minus cls']:+.2f}, {place} our interval"
+        line["Paper, minus cls"] += (
+            f", {'inside' if row['paper inside'] else 'outside'} our interval"
+        )
     return line
 
 
@@ -203,8 +235,8 @@ def _notes(cells: list[_Cell]) -> list[str]:
         "Top-1 is the percentage of images that are right, as a mean ± its standard deviation over "
         "seeds. `cls` is the plain ViT. Layer is the number of blocks before a variant's own step. "
         "Differences are in points, with paired 95% intervals over seeds and images. "
-        f"{sum(clear.values())} of {len(clear)} exclude zero (bold), counting each pair once; "
-        f"with no real differences, about {0.05 * len(clear):.1f} would."
+        f"{sum(clear.values())} of {len(clear)} exclude zero (bold), counting each pair once. "
+        "Even between equally good models, one interval in twenty does."
     )
     notes = [legend] if leads else []
     if any(len(lead.pairs) == 1 for *_, lead in leads):
@@ -213,10 +245,10 @@ def _notes(cells: list[_Cell]) -> list[str]:
         notes.append(
             "A batch is skipped if it isn't finite. In float16, about ten a run are normal."
         )
-    unsettled = [(c, name, x) for c, name, x in leads if len(x.pairs) > 1 and x.half > abs(x.mean)]
-    if widest := sorted(unsettled, key=lambda each: -each[2].half)[:3]:
-        listed = "; ".join(_advice(*each) for each in widest)
-        notes.append(f"To settle the least certain differences, if they stay as large: {listed}.")
+    if any(cell.is_older for cell in cells):
+        notes.append(
+            "‡ Some of this row's runs were made by other code than the rest of the report."
+        )
     for cell in cells:
         dataset = escape(cell.settings["dataset"])
         if cell.settings["variant"] == "auto" and cell.done:
@@ -229,64 +261,77 @@ def _notes(cells: list[_Cell]) -> list[str]:
     scored = {(c.settings["dataset"], run["images"]) for c in cells for run in c.done.values()}
     if len(scored) > len(dict(scored)):
         notes.append("Some runs on one data set were scored on other images, and are not paired.")
-    if any(cell.runs[0]["paper"] for cell in cells):
-        notes.append("The paper's figures are for its own recipe, on the full data sets.")
     return notes
-
-
-def _advice(cell: _Cell, baseline: str, lead: _Lead) -> str:
-    """What it would take to settle a difference whose interval holds zero."""
-    layer = f" at layer {cell.settings['layer']}" if "layer" in cell.settings else ""
-    needed = what_would_settle(lead.pairs)
-    return escape(f"{cell.label}{layer} against {baseline} on {cell.settings['dataset']}, {needed}")
 
 
 def markdown(records: list[Record]) -> str:
     cells, groups = _cells(records), []
-    for cell in cells:
-        layers = {other.settings.get("layer") for other in cells if other.label == cell.label}
-        name = f"{cell.label} at layer {cell.settings['layer']}" if len(layers) > 1 else cell.label
+    for cell, name in zip(cells, _names(cells), strict=True):
         baselines = {name: lead.baseline.done for name, lead in cell.leads.items()}
         groups.append(group_report.Model(cell.settings["dataset"], name, cell.done, baselines))
-    text = table(*by_column([_line(cell) for cell in cells], last="Paper"))
+    opening = "These runs have the paper's recipe and data."
+    if departures := dict.fromkeys(each for cell in cells for each in cell.departures):
+        opening = f"Unlike the paper's, these runs have {escape(', '.join(departures))}."
+    text = f"{opening}\n\n" + table(*by_column([_line(cell) for cell in cells], last="Paper"))
     return text + "".join(f"\n{note}\n" for note in _notes(cells)) + group_report.markdown(groups)
 
 
+def _names(cells: list[_Cell]) -> list[str]:
+    """Each cell's label, with its layer if its model stands at several."""
+    layers = Counter(name for name, _ in {(c.label, c.settings.get("layer")) for c in cells})
+    return [c.label + f" at layer {c.value('layer')}" * (layers[c.label] > 1) for c in cells]
+
+
 def _plot(cells: list[_Cell]) -> Any:
-    """A row per data set: accuracy by layer on the left, learning curves on the right."""
+    """A panel for each data set."""
     from experiments.pictures import Figure  # Only this needs matplotlib.
 
-    cells = [cell for cell in cells if cell.done]
-    datasets = list(dict.fromkeys(cell.settings["dataset"] for cell in cells))
-    figure = Figure(figsize=(11, 3.6 * max(1, len(datasets))), layout="constrained")
-    axes = figure.subplots(max(1, len(datasets)), 2, squeeze=False)
-    for dataset, (by_layer, curves) in zip(datasets, axes, strict=False):
-        series: dict[str, list[_Cell]] = {}
-        for cell in (cell for cell in cells if cell.settings["dataset"] == dataset):
-            series.setdefault(cell.label, []).append(cell)
-            # An epoch that was not scored is None, and so NaN here.
-            curve = np.array([run["curve"] for run in cell.done.values()], float).mean(0)
-            scored = np.flatnonzero(np.isfinite(curve))
-            layer = f", layer {cell.settings['layer']}" if "layer" in cell.settings else ""
-            curves.plot(scored + 1, curve[scored], ".-", label=cell.label + layer)
-        for i, (name, members) in enumerate(series.items()):
-            means = [np.mean(cell.accuracies) for cell in members]
-            if "layer" not in members[0].settings:
-                by_layer.axhline(means[0], linestyle="--", color=f"C{i}", label=name)
-                continue
-            spread = [np.std(c.accuracies, ddof=min(1, len(c.done) - 1)) for c in members]
-            places = [c.settings["layer"] + 0.3 * (i / len(series) - 0.5) for c in members]
-            by_layer.errorbar(places, means, spread, fmt="o-", color=f"C{i}", label=name)
-        layers = sorted({c.settings["layer"] for c in cells if "layer" in c.settings})
-        by_layer.set(xlabel="layer (bars: s.d. over seeds)", xticks=layers)
-        curves.set(xlabel="epoch")
-        curves.locator_params(axis="x", integer=True)
-        for axis in (by_layer, curves):
-            axis.set_title(dataset, parse_math=False)
-            axis.set_ylabel("top-1 (%)")
-            if len(axis.get_legend_handles_labels()[1]) <= 20:  # More would cover the plots.
-                axis.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
+    panels = defaultdict(list)
+    for cell in (cell for cell in cells if cell.done):
+        panels[cell.settings["dataset"]].append(cell)
+    figure = Figure(figsize=(9, 4.5 * max(1, len(panels))), layout="constrained")
+    for number, (dataset, members) in enumerate(panels.items(), 1):
+        axis = figure.add_subplot(len(panels), 1, number)
+        compared = [cell for cell in members if "cls" in cell.leads]
+        if compared and _names(members) == [cell.label for cell in members]:
+            _draw_differences(axis, compared)
+        else:
+            _draw_by_layer(axis, members)
+        recipe = "not the paper's" if any(c.departures for c in members) else "the paper's"
+        axis.set_title(f"{dataset}: {recipe} recipe and data", parse_math=False, fontsize=14)
+        if len(axis.get_legend_handles_labels()[1]) <= 20:  # More would leave no room to draw.
+            axis.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure
+
+
+def _draw_differences(axis: Any, cells: list[_Cell]) -> None:
+    rows, places = [_row(cell) for cell in cells], range(len(cells))
+    mean, low, high = (np.array([r[f"minus cls{x}"] for r in rows]) for x in ("", " low", " high"))
+    axis.axvline(0, color="grey")
+    ours = "ours, with its\n95% interval"
+    axis.errorbar(mean, places, xerr=(mean - low, high - mean), fmt="o", capsize=5, label=ours)
+    if any(claims := [row.get("paper minus cls") for row in rows]):
+        axis.plot(claims, places, "D", color="C3", label="the paper's")
+    names = [f"{c.label}{'‡' * c.is_older}\nseeds: {len(c.leads['cls'].pairs)}" for c in cells]
+    axis.set_yticks(places, names, parse_math=False, fontsize=min(13, 100 / len(cells)))
+    axis.set_ylim(len(cells) - 0.5, -0.5)
+    axis.set_xlabel("top-1 accuracy minus that of cls, in points", fontsize=13)
+
+
+def _draw_by_layer(axis: Any, cells: list[_Cell]) -> None:
+    series = defaultdict(list)
+    for cell in cells:
+        series[cell.label].append(cell)
+    for i, (name, members) in enumerate(series.items()):
+        means = [np.mean(cell.accuracies) for cell in members]
+        if "layer" not in members[0].settings:
+            axis.axhline(means[0], linestyle="--", color=f"C{i}", label=name)
+            continue
+        spread = [np.std(c.accuracies, ddof=min(1, len(c.done) - 1)) for c in members]
+        places = [c.settings["layer"] + 0.3 * (i / len(series) - 0.5) for c in members]
+        axis.errorbar(places, means, spread, fmt="o-", color=f"C{i}", label=name)
+    layers = sorted({c.settings["layer"] for c in cells if "layer" in c.settings})
+    axis.set(xlabel="layer (bars: s.d. over seeds)", xticks=layers, ylabel="top-1 (%)")
 
 
 def write(records: list[Record], stem: Path) -> None:
@@ -298,7 +343,7 @@ def write(records: list[Record], stem: Path) -> None:
         runs.write("".join(json.dumps(record) + "\n" for record in records).encode())
         page.write(markdown(records).encode())
     with atomic(Path(f"{stem}.png")) as picture:
-        _plot(_cells(records)).savefig(picture, format="png", dpi=80)
+        _plot(_cells(records)).savefig(picture, format="png", dpi=120)
 
 
 def _typed(folders: list[Path]) -> list[Record]:
@@ -316,7 +361,7 @@ def _typed(folders: list[Path]) -> list[Record]:
         record |= {"baseline": not records or record["settings"] == records[0]["settings"]}
         record |= {"paper": None, "typed": True, "compare": ["dataset"]}
         records.append(record | {"automatic": SHAPE * (s["weights"] != "none")} | results(folder))
-    return records
+    return [record | {"older": record["code"] != records[0]["code"]} for record in records]
 
 
 @plain_errors()

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from experiments import records
 from support.errors import InputError
-from svdvit import Checkpoint, SVDViT, load_checkpoint
+from svdvit import Checkpoint, SVDViT
 from weights_convert import build
-from workflow import defaults, starting
+from workflow import defaults, runs, starting
 from workflow.settings import Settings
 
 
@@ -32,7 +32,7 @@ def load(checkpoints: list[str] | None, weights: str, **settings: int | str) -> 
         config = Settings(**defaults.merge(given, found)).model_config(classes=0, photos=0)
         yield Subject(build(config, found).eval(), "pretrained", {})
     for path in checkpoints or []:
-        model, checkpoint = load_checkpoint(path)
+        model, checkpoint = runs.load_model(path)
         if model.selection:
             raise InputError(
                 f"{path} drops patches, so its last layers have no whole map. To see which patches "

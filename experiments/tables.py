@@ -14,10 +14,12 @@ import itertools
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -26,12 +28,13 @@ import torch
 from tqdm import tqdm
 
 import data
+import evaluate
 import train
 from experiments import records, report
 from experiments.records import ALWAYS, Record
 from support import console, flags
 from support.errors import InputError, plain_errors
-from support.files import user_path
+from support.files import locked, user_path
 from support.flags import Values
 from weights_convert import SHAPE
 from workflow import defaults, runs, splits, starting
@@ -49,7 +52,7 @@ class Run:
     weights: str | None  # the hash of its file of weights
     marks: Record  # for the report: the paper's figure, and what to compare
 
-    @property
+    @functools.cached_property
     def identity(self) -> Values:
         found = records.identity(self.values)  # The weights' name stands for their shape.
         if self.values["variant"] == "auto":  # For it, naming the paper's value is a change too.
@@ -105,17 +108,18 @@ def expand(
             given = recipe | typed | own | changes
             weights = open_weights(defaults.weights_name(given))
             run = Run(given, defaults.merge(given, weights), weights.digest, dict(marks))
-            # The paper's figure belongs to one data set, variant and layer.
-            known = run.identity.keys() & own.keys() & set(ALWAYS)
-            if figure and all(own[name] == run.values[name] for name in known):
+            # The paper's figure belongs to the data set, variant and layer that the file gives.
+            listed_as, known = defaults.PAPER | recipe | own, run.identity.keys() & set(ALWAYS)
+            if figure and all(listed_as[name] == run.values[name] for name in known):
                 run.marks["paper"] = flags.typed_as(float, figure, f"{path}: paper")
             if run.name not in found or run.marks["paper"]:
                 found[run.name] = run
-    problems = []
+    # Every model runs with one seed before any has the next, so a grid that stops early has pairs.
+    order, problems = list(dict.fromkeys(run.values["seed"] for run in found.values())), []
     for run in found.values():
         try:
-            Settings(**run.values)
-            return list(found.values())  # One can work. Any that can't will show as failures.
+            Settings(**run.values)  # One can work. Any that can't will show as failures.
+            return sorted(found.values(), key=lambda run: order.index(run.values["seed"]))
         except InputError as error:
             problems.append(str(error))
     raise InputError(problems[0] if problems else f"{path} holds no runs.")
@@ -145,10 +149,10 @@ def _share() -> tuple[int, int]:
     return task * number("WORLD_SIZE", 1) + number("RANK", 0), tasks * number("WORLD_SIZE", 1)
 
 
-def _changes_since(run: Run, folder: Path, load: Load) -> list[str]:
+def _changes_since(run: Run, folder: Path, code: str, load: Load) -> list[str]:
     """Runs from before a change must not be averaged or paired with runs from after it."""
     stored, then = records.stored_settings(folder), runs.origin_in(folder)
-    causes = [] if then.get("code") == runs.code_hash() else [CODE]
+    causes = [] if then.get("code") == code else [CODE]
     if then.get("weights") != run.weights:
         causes.append("the weights")
     unused = records.ignored(run.values["variant"])
@@ -166,97 +170,124 @@ def _changes_since(run: Run, folder: Path, load: Load) -> list[str]:
     return list(filter(None, causes))
 
 
-def _to_redo(grid: list[Run], args: argparse.Namespace, load: Load) -> list[Run]:
+def _is_to_redo(run: Run, args: argparse.Namespace, load: Load) -> bool:
     """After a change, only the user knows which runs it touched, and if they are worth the time."""
-    if unknown := set(args.redo) - {run.values["variant"] for run in grid}:
-        raise InputError(f"--redo names {min(unknown)}, which is no variant of this grid.")
-    again, older = [], []
-    for run in grid:
-        folder = args.out / run.name
-        if not ((folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists()):
-            continue
-        causes = _changes_since(run, folder, load)
-        if run.values["variant"] in args.redo or (causes and args.redo_older):
-            again.append(run)
-        elif causes and not args.reuse_older and not (args.redo and causes == [CODE]):
-            older.append(f"{folder} ran before a change: {'; '.join(causes)}")
-    if older:
-        console.say("\n".join(older))
+    folder = args.out / run.name
+    if not ((folder / "ckpt.pt").exists() or (folder / "predictions.csv").exists()):
+        return False
+    causes = _changes_since(run, folder, args.code, load)
+    if run.values["variant"] in args.redo or (causes and args.redo_older):
+        return True
+    if causes and not args.reuse_older and not (args.redo and causes == [CODE]):
         raise InputError(
-            f"{len(older)} runs, listed above, are older than a change. Add --redo-older to run "
-            "them again, --redo VARIANT if you edited only that variant, or --reuse-older if the "
+            f"{folder} ran before a change: {'; '.join(causes)}. Add --redo-older to run all such "
+            "runs again, --redo VARIANT if you edited only that variant, or --reuse-older if the "
             "change can't have touched their results."
         )
-    if again and args.report_only:
-        raise InputError(f"{again[0].name} must be run again. Leave out --report-only.")
-    return again
+    return False
 
 
-def _carry_out_all(mine: list[Run], again: list[Run], args: argparse.Namespace, load: Load) -> None:
+def _carry_out_all(mine: list[Run], args: argparse.Namespace, load: Load) -> None:
     """We first load every data set, so that a missing one stops us now, and not after a day."""
-    todo = [r for r in mine if r in again or not (args.out / r.name / "predictions.csv").exists()]
+
+    def is_due(run: Run) -> bool:
+        finished = (args.out / run.name / "predictions.csv").exists()
+        return _is_to_redo(run, args, load) or not finished
+
+    todo = list(filter(is_due, mine))
     try:
-        sizes = [len(load(*run.photos)[0]) for run in todo]
+        work = [len(load(*run.photos)[0]) * run.values["epochs"] for run in todo]
     except (InputError, OSError) as error:
         raise InputError(f"{error} Or name the data sets that you have with --dataset.") from None
     if len(todo) < len(mine):
         console.say(f"Reusing {len(mine) - len(todo)} of {len(mine)} runs, which have finished")
-    for run in (run for run in todo if run in again):  # The old folder is kept.
-        (args.out / "older").mkdir(exist_ok=True)
-        (args.out / run.name).rename(args.out / "older" / f"{run.name}-{time.time_ns()}")
-        console.say(f"Redoing {run.name}. Its old folder is in {args.out / 'older'}")
 
-    work = [size * run.values["epochs"] for size, run in zip(sizes, todo, strict=True)]
     done = seconds = 0.0
     for number, run in enumerate(todo):
-        folder, began = args.out / run.name, time.monotonic()
-        left = sum(work[number:]) * seconds / done if done else 0
-        estimate = f", about {tqdm.format_interval(left)} left" if done else ""
-        console.say(f"run {number + 1} of {len(todo)}{estimate}: see {folder / 'log.txt'}")
-        _carry_out(run, args.out)
-        if (folder / "predictions.csv").exists():
-            done, seconds = done + work[number], seconds + time.monotonic() - began
-            if not args.keep_checkpoints:
-                (folder / "ckpt.pt").unlink()
+        # Hours may have passed, in which another grid has done this run, or the code was edited.
+        with locked(args.out / f".{run.name}.lock", wait=True):
+            if runs.code_hash() != args.code:
+                raise InputError("the code was edited while the grid ran. Give the command again.")
+            if not is_due(run):
+                console.say(f"Reusing {run.name}, which another grid has finished")
+                continue
+            folder, began = args.out / run.name, time.monotonic()
+            if _is_to_redo(run, args, load):  # The old folder is kept.
+                (args.out / "older").mkdir(exist_ok=True)
+                folder.rename(args.out / "older" / f"{run.name}-{time.time_ns()}")
+                console.say(f"Redoing {run.name}. Its old folder is in {args.out / 'older'}")
+            left = sum(work[number:]) * seconds / done if done else 0
+            estimate = f", about {tqdm.format_interval(left)} left" if done else ""
+            console.say(f"run {number + 1} of {len(todo)}{estimate}: see {folder / 'log.txt'}")
+            if _carry_out(run, args.out):
+                done, seconds = done + work[number], seconds + time.monotonic() - began
+                if not args.keep_checkpoints and run.values["seed"] != args.first_seed:
+                    (folder / "ckpt.pt").unlink()
 
 
-def _carry_out(run: Run, root: Path) -> None:
-    """In a process of its own, so that no crash of one run can stop the next."""
+def _carry_out(run: Run, root: Path) -> bool:
+    """Return whether it finished."""
     folder, words = root / run.name, run.flags(root)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
     (folder / "failed.txt").unlink(missing_ok=True)
+    if not (folder / "ckpt.pt").exists():  # It starts afresh, with today's defaults.
+        (folder / "config.yaml").unlink(missing_ok=True)
     gpus = torch.cuda.device_count() if "LOCAL_RANK" in os.environ else 0
     if gpus and run.values["device"] in ("auto", "cuda"):
         words += ["--device", f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}"]
-    with open(folder / "log.txt", "wb") as log:
-        try:
-            alone = os.environ | {"WORLD_SIZE": "1"}  # train.py refuses to be one of several.
-            command = [sys.executable, train.__file__, *words]
-            code = subprocess.call(command, stdout=log, stderr=log, env=alone)
-        except KeyboardInterrupt:
-            advice = "The same command goes on from here, with --reuse-older for any --redo."
-            raise KeyboardInterrupt(advice) from None
-    if code:
-        last = (folder / "log.txt").read_text("utf-8", "replace").strip().rpartition("\n")[2]
-        (folder / "failed.txt").write_text(f"exit status {code}: {last}", "utf-8")
-        console.say(f"failed: {run.name}: {last}")
+    if failure := _train(words, folder / "log.txt"):
+        (folder / "failed.txt").write_text(failure, "utf-8")
+        console.say(f"failed: {run.name}: {failure}")
     else:
         top1 = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])["top1"]
         console.say(f"{records.label(run.values)}, seed {run.values['seed']}: top-1 {top1:.2f}%")
+    return not failure
 
 
-def _records(grid: list[Run], root: Path) -> list[Record]:
+def _train(words: list[str], log_path: Path) -> str | None:
+    """Run train.py in a process of its own, so that no crash of one run can stop the next. Return
+    the cause if it fails."""
+    alone = os.environ | {"WORLD_SIZE": "1"}  # train.py refuses to be one of several.
+    command, last = [sys.executable, train.__file__, *words], ""
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=alone)
+    with child, open(log_path, "ab", buffering=0) as log:
+        try:
+            for line in child.stdout or ():
+                log.write(line)
+                if (last := line.decode("utf-8", "replace").strip()).startswith("epoch "):
+                    console.say(f"  {last}")
+        except KeyboardInterrupt:
+            child.kill()  # It writes its files so that a kill leaves them whole.
+            advice = "The same command goes on from here, with --reuse-older for any --redo."
+            raise KeyboardInterrupt(advice) from None
+    if child.returncode < 0:
+        return f"it was killed by signal {-child.returncode}, perhaps for lack of memory"
+    return f"exit status {child.returncode}: {last}" if child.returncode else None
+
+
+def _records(grid: list[Run], args: argparse.Namespace) -> list[Record]:
     named = {*ALWAYS, *(name for run in grid for name in run.given)}
     found, automatic = [], sorted({name for run in grid for name in run.identity} - named)
     for run in grid:
-        folder, record = root / run.name, {"settings": run.identity, "seed": run.values["seed"]}
-        record |= run.marks | {"automatic": automatic}
+        settings = run.identity | ({"dataset": args.score_on.name} if args.score_on else {})
+        folder, record = args.out / run.name, {"settings": settings, "seed": run.values["seed"]}
+        record |= run.marks | {"automatic": automatic} | ({"paper": None} if args.score_on else {})
         if (folder / "predictions.csv").exists():
-            record |= records.results(folder)
+            record |= records.results(folder, args.score_on and _scored_on(args.score_on, folder))
+            record["older"] = not args.code.startswith(record["code"] or "unknown")
         elif (folder / "failed.txt").exists():
             record["failure"] = (folder / "failed.txt").read_text("utf-8")
         found.append(record)
     return found
+
+
+@functools.cache
+def _scored_on(photos: Path, folder: Path) -> Path:
+    """A CSV file of a finished run's answers for another folder's test photos."""
+    path = folder / f"on-{photos.name}.csv"
+    with redirect_stdout(sys.stderr):
+        evaluate.main([f"--dataset={photos.resolve()}", f"--csv={path}", str(folder.resolve())])
+    return path
 
 
 def _would_lose(found: list[Record], path: Path) -> bool:
@@ -281,7 +312,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--report-dir", type=user_path, help="where the report goes (default: --out)")
     add("--dry-run", action="store_true", help="only print the commands (default: off)")
     add("--report-only", action="store_true", help="report what has finished (default: off)")
-    add("--keep-checkpoints", action="store_true", help="of finished runs (default: delete them)")
+    add("--keep-checkpoints", action="store_true", help="of every seed (default: the first's)")
+    add("--score-on", type=user_path, help="report on this folder's test photos (default: none)")
     older = parser.add_mutually_exclusive_group().add_argument
     older(
         "--reuse-older", action="store_true", help="keep runs older than a change (default: stop)"
@@ -296,14 +328,20 @@ def main(argv: list[str] | None = None) -> None:
         print("\n".join(flags.command("train", *run.flags(args.out)) for run in grid))
         return
 
+    if unknown := set(args.redo) - {run.values["variant"] for run in grid}:
+        raise InputError(f"--redo names {min(unknown)}, which is no variant of this grid.")
     (index, processes), load = _share(), functools.cache(data.load)
-    again = _to_redo(grid, args, load)
-    _carry_out_all([] if args.report_only else grid[index::processes], again, args, load)
+    args.code, args.first_seed = runs.code_hash(), grid[0].values["seed"]
+    if not args.report_only:
+        _carry_out_all(grid[index::processes], args, load)
+    elif again := [run for run in grid if _is_to_redo(run, args, load)]:
+        raise InputError(f"{again[0].name} must be run again. Leave out --report-only.")
 
     # Another process may finish a run while we write, so write until nothing has changed.
-    stem = (args.report_dir or args.out) / Path(args.grid).stem
+    ending = f"-{args.score_on.name}" if args.score_on else ""
+    stem = (args.report_dir or args.out) / (Path(args.grid).stem + ending)
     written: list[Record] = []
-    while (found := _records(grid, args.out)) != written:
+    while (found := _records(grid, args)) != written:
         if _would_lose(written := found, Path(f"{stem}.jsonl")):
             console.note(f"{stem}.jsonl has finished runs that {args.out} lacks, so it is kept.")
         else:
@@ -316,4 +354,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop as on Ctrl-C, with our run.
     main()

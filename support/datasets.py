@@ -102,15 +102,16 @@ def first(count: int, dataset: str, classes: list[str], train: Rows, test: Rows)
 
 
 def class_numbers(names: list[str], labels: list[str], classes: list[str]) -> list[int]:
-    """The place of each photo's label in `classes`."""
-    number = {name: i for i, name in enumerate(classes)}
+    """The place of each photo's label in `classes`. A folder's name can't hold a slash, so the car
+    that one layout of Stanford Cars calls "Ram C/V" is "Ram C-V" in the other."""
+    number = {name.replace("/", "-"): i for i, name in enumerate(classes)}
     for name, label in zip(names, labels, strict=True):
-        if label not in number:
+        if label.replace("/", "-") not in number:
             raise InputError(
                 f"{name} is of class {label!r}, which is not among the training classes. "
                 "Rename or remove its folder."
             )
-    return [number[label] for label in labels]
+    return [number[label.replace("/", "-")] for label in labels]
 
 
 def wrong_classes(dataset: str, classes: list[str], expected: int) -> str:

@@ -49,10 +49,9 @@ IF_CHANGED = "download it and its config.json into a folder, and give that folde
 def locate(source: str) -> Path:
     """The file of some weights. Named ones are downloaded the first time."""
     if source not in NAMED:
-        for path in (user_path(source), *(user_path(source) / name for name in IN_A_FOLDER)):
-            if path.is_file():
-                return path
-        raise FileNotFoundError(why_absent(source))
+        if not (path := checked(user_path(source), IN_A_FOLDER)).is_file():
+            raise FileNotFoundError(why_absent(source))
+        return path
     repository, sha256 = NAMED[source]
     path = Path(torch.hub.get_dir(), "checkpoints", repository.partition("/")[2] + ".safetensors")
     if path.exists() and hash_file(path, "sha256") != sha256:
@@ -65,16 +64,29 @@ def locate(source: str) -> Path:
     return path
 
 
+def checked(path: Path, names: tuple[str, ...] = ("ckpt.pt",)) -> Path:
+    """The file that `path` means: itself, or the first of these names in that folder. This also
+    explains the three usual ways in which what looks like a model isn't one."""
+    path = next((path / name for name in names if (path / name).exists()), path)
+    if path.is_file():
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise OSError(f"{path} is only a Git LFS pointer to the file. Run: git lfs pull")
+    elif (path / "data.pkl").exists() or any(path.glob("*/data.pkl")):
+        raise OSError(f"{path} is a PyTorch file that has been unzipped. Give the file as it was.")
+    elif ((path.parent if path.name == "ckpt.pt" else path) / "config.yaml").exists():
+        raise FileNotFoundError(
+            f"{path} is a run with no checkpoint. Either it stopped before its first, so resume "
+            "it, or it is a grid's, which keeps only its first seed's. To have them all, give "
+            "the grid --keep-checkpoints, and --redo with this run's variant."
+        )
+    return path
+
+
 def why_absent(source: str) -> str:
     if any((path := user_path(source)).glob("*.index.json")):
         return (
             f"{source} holds its weights in shards. Save them as one file, with "
             'save_pretrained(folder, max_shard_size="100GB").'
-        )
-    if ((path.parent if path.name == "ckpt.pt" else path) / "config.yaml").exists():
-        return (
-            f"{source} is a run with no checkpoint: it stopped before its first, or a grid deleted "
-            "that. Resume it, or give the grid --redo with its variant, and --keep-checkpoints."
         )
     problem = f"there is no weights file {source}. The names are {', '.join(NAMED)}."
     if re.fullmatch(r"(hf.hub:)?[\w-]+/[\w.-]+|vit_\w+(\.\w{5,})?", source) and not path.exists():

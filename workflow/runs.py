@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,12 @@ from tqdm import tqdm
 
 from data import Split
 from support import datasets, flags, predictions, scores, weight_files
-from support.console import say, show
+from support.console import note, say, show
 from support.errors import InputError
 from support.files import atomic, hash_of, locked, user_path
 from support.flags import Values
 from support.scores import Scores
-from svdvit import CHECKPOINT_VERSION, POOLINGS, Checkpoint, SVDViT
+from svdvit import CHECKPOINT_VERSION, POOLINGS, Checkpoint, SVDViT, load_checkpoint
 from weights_convert import Weights
 from workflow import defaults
 from workflow.settings import PORTABLE, Settings
@@ -31,7 +30,6 @@ from workflow.settings import PORTABLE, Settings
 NOT_PATHS = {"dataset": datasets.NAMES, "weights": ("none", *weight_files.NAMED)}
 FILES = ("ckpt.pt", "predictions.csv", "config.yaml", "photos.json", "origin.json", "metrics.jsonl")
 RESUME = "Fix that, then add --resume."
-SAVE_AFTER = 120  # seconds. A checkpoint is 1 GB, which can take as long to write as an epoch.
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,7 @@ class Journal:
     checkpoint: Checkpoint  # `save` adds the history, the model and the optimizer.
     history: list[dict[str, Any]]  # the loss and the scores of each epoch
     last_save: float = field(default_factory=time.monotonic)
+    save_took: float = 0.0  # seconds
     seconds: list[float] = field(default_factory=list)  # of each epoch, with scoring and saving
 
     def stop_if_diverging(self, losses: Tensor, steps_per_epoch: int) -> None:
@@ -74,17 +73,18 @@ class Journal:
         self.history.append(epoch | (result or {}))
 
     def save_is_due(self) -> bool:
+        """Writing 1 GB can take as long as an epoch, so we save in a twentieth of the time."""
         if self.s.save_every:
             return len(self.history) % self.s.save_every == 0
-        return time.monotonic() - self.last_save >= SAVE_AFTER
+        return time.monotonic() - self.last_save >= 20 * self.save_took
 
     def save(self, model: SVDViT, optimizer: dict[str, Any] | None) -> None:
         """A checkpoint holds the weights and, until the run has finished, the optimizer's state."""
         content = self.checkpoint | {"config": asdict(model.config), "history": self.history}
-        content["model"] = model.state_dict()
+        content["model"], began = model.state_dict(), time.monotonic()
         with atomic(self.folder / "ckpt.pt", RESUME) as file:
             torch.save(content | ({"optimizer": optimizer} if optimizer else {}), file)
-        self.last_save = time.monotonic()
+        self.last_save, self.save_took = time.monotonic(), time.monotonic() - began
 
     def report_epoch(self, images_a_second: float, seconds: float) -> None:
         self.write_metrics()
@@ -150,7 +150,8 @@ def open_journal(
         command, earlier = start.command, start.weights.earlier_run
         named = {*command, *(defaults.inherited(command, earlier, s.variant) if earlier else ())}
         origin = {"code": code_hash(), "weights": start.weights.digest, "command": command}
-        chosen = sorted(defaults.SUITED - named)  # by our defaults, so no run inherits them
+        # A later run that starts from this one works these out again, and inherits the others.
+        chosen = sorted(defaults.SUITED - named)
         checkpoint = {"origin": origin, "chosen": chosen, "temperature": 1.0}
     checkpoint |= photo_record
     checkpoint |= {"format": "svdvit", "version": CHECKPOINT_VERSION, "precision": precision}
@@ -192,13 +193,27 @@ def portable(values: Values) -> Values:
     return stored
 
 
+def relocated(stored: Values) -> Values:
+    """A stored run's settings. If its project has moved, data/ and cache/ have moved with it."""
+    gone = [name for name in ("data_dir", "cache_dir") if not os.path.isdir(stored[name])]
+    return stored | portable({name: defaults.PAPER[name] for name in gone})
+
+
+def load_model(path: str | Path) -> tuple[SVDViT, Checkpoint]:
+    """`load_checkpoint` for a command, which says why a model is missing or unfinished."""
+    model, checkpoint = load_checkpoint(weight_files.checked(user_path(path)))
+    done, planned = len(checkpoint["history"]), checkpoint["settings"]["epochs"]
+    if done < planned:
+        note(f"{path} is not a finished model: its run has done {done} of its {planned} epochs.")
+    return model, checkpoint
+
+
 def command_of(given: Values) -> Values:
     """The part of a command that decides what its run learns."""
     command = {name: value for name, value in portable(given).items() if name not in PORTABLE}
     return command | ({"config": True} if "config" in given else {})  # It changes the defaults.
 
 
-@cache
 def code_hash() -> str:
     """A hash of all the code that a run can use, by which a grid notices older runs."""
     scripts = ["rsvd", "svdvit", "weights_convert", "data", "evaluate", "train"]

@@ -69,7 +69,7 @@ class Settings(Config):
     # -- The run's folder --
     out: str | None = None  # the run's folder; unset, a new one under runs/
     eval_every: int | None = None  # epochs between scorings; unset, about ten scorings in all
-    save_every: int | None = None  # epochs between saves; unset, as many as last two minutes
+    save_every: int | None = None  # epochs between saves; unset, as few as keeps saving cheap
     resume: bool = False  # go on from the run's last saved epoch, if it has one
 
     def __post_init__(self) -> None:

@@ -65,7 +65,8 @@ def open_weights(source: str, given: Values) -> Weights:
 
 def find(given: Values) -> Path | None:
     """The run that --resume means: the one that --out names, or the newest that this very command
-    began. The result is None if the command names a new run that can be mistaken for no other."""
+    began. If there is none, a command with a --dataset or a --config starts afresh, and we return
+    None. But without --out, a typing error could hide an existing run, so then we list those."""
     folders = [path.parent for path in Path("runs").glob("*/config.yaml")]
     folders = sorted(filter(runs.settings_in, folders), key=unfinished_then_newest, reverse=True)
     if given.get("out"):
@@ -96,16 +97,16 @@ def resumed(folder: Path, given: Values) -> tuple[Settings, Start]:
     moved = {name: given[name] for name in given.keys() & {"dataset", *PORTABLE}}
     moved["out"] = str(folder)
     if not (folder / "ckpt.pt").exists():
-        stored = runs.settings_in(folder)
+        stored = runs.relocated(runs.settings_in(folder))
         refuse_changes(folder, PAPER | runs.portable(given) | stored, given)
         say(f"Starting {folder} again, since it stopped before its first checkpoint")
         moved["weights"] = given.get("weights", stored["weights"])
         return new(given | stored | moved, runs.origin_in(folder).get("command"))
 
-    model, saved = load_checkpoint(folder)
+    model, saved = load_checkpoint(weight_files.checked(folder))
     saved = upgrade.upgrade(saved, given.get("dataset"), given.get("data_dir"))
     del saved["model"]  # The weights are in `model` now, which may move to a GPU.
-    command = saved["origin"]["command"]  # Saying that again is no change.
+    command = saved["origin"]["command"]  # A flag that the first command had may be repeated.
     refuse_changes(folder, saved["settings"], dict(given.items() - command.items()))
     digests = saved["origin"]["weights"], weight_files.digest(given.get("weights", "none"))
     if all(digests) and digests[0] != digests[1]:
@@ -153,5 +154,7 @@ def carry_over(model: SVDViT, earlier: Checkpoint, classes: list[str]) -> None:
             scale = earlier["temperature"] if part == "head" else 1
             own |= {name: scale * old[name] for name in names}
             kept.append(part)
+        elif matches and names:
+            say(f"The earlier run's {part} has another shape than this one's, so it starts afresh")
     model.load_state_dict(own)
     say(f"Starting from the earlier run's {', '.join(kept)}")

@@ -12,7 +12,7 @@ from support.console import note
 from support.errors import InputError
 from support.files import user_path
 from svdvit import Checkpoint
-from workflow import defaults, splits
+from workflow import defaults, runs, splits
 from workflow.defaults import PAPER, SUITED
 from workflow.settings import PORTABLE
 
@@ -22,7 +22,7 @@ def upgrade(old: Checkpoint, dataset: str | None = None, data_dir: str | None = 
     absent: Checkpoint = {"origin": {}, "temperature": 1.0, "signatures": {}}
     new = absent | old
     # A setting that a release lacked has the default that leaves its runs as they were.
-    settings = new["settings"] = PAPER | old["settings"]
+    settings = new["settings"] = runs.relocated(PAPER | old["settings"])
     origin = new["origin"] = dict(new["origin"])
 
     if "chosen" not in old:  # Before version 4, we go by which values are the variant's usual.
