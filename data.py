@@ -3,13 +3,14 @@
 Every data set, however it is stored, is reduced to the same thing: a `Split`, which lists where
 each image is and what its class is called. From there one path leads to the model:
 
-    load -> Split -> hold_out (some photos, to score on) -> Photos (crop, flip) -> Loader (scale)
+    load -> Split -> Photos (crop, flip) -> Loader (scale)
 
 Nothing on that path draws on a shared random state. The order of an epoch is a function of the
 seed and the epoch, and so is each image's crop. That is why a resumed run sees the same batches
 as an unbroken one, with any number of worker processes.
 
-Read from top to bottom. How each data set is laid out on disk is left to support/.
+Read from top to bottom. The paper's data sets come with test photos, so its command never calls
+`hold_out`, which sets some aside. How each data set is laid out on disk is left to support/.
 """
 
 import math

@@ -12,7 +12,8 @@ nothing else need be given.
 An accuracy is an estimate from a sample of images, and comes with a 95% interval. On the 5,794 test
 birds of the data set CUB, that is ±0.9 points: remember it when two models differ by less.
 
-Read `predict`, `score` and `calibrate`, which train.py also uses, then `evidence`, and then `main`.
+Read `predict`, `score` and `main`, which are all that the paper needs. `calibrate` and `evidence`
+go past it.
 """
 
 import argparse
@@ -82,6 +83,64 @@ def accuracy(correct: Tensor) -> Accuracy:
     spread = math.sqrt(z2 * count * share * (1 - share) + z2**2 / 4)
     low, high = max(0, (middle - spread) / (count + z2)), min(1, (middle + spread) / (count + z2))
     return {"top1": 100 * share, "top1_interval": [100 * low, 100 * high], "count": count}
+
+
+# ---- The command ----
+
+
+@plain_errors()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    model, checkpoint = runs.load_model(args.checkpoint)
+    device = hardware.pick_device(args.device)
+    precision = args.precision or hardware.pick_precision(checkpoint["precision"], device)
+    forward = hardware.with_autocast(model.requires_grad_(False).to(device), device, precision)
+    machine, most = hardware.Machine(device, precision), 16 if device.type == "cpu" else 128
+    args.micro_batch = args.micro_batch or hardware.images_at_once(model, most, machine, False)
+    args.workers = hardware.pick_workers(args.workers, device)
+
+    panels: list[Panel] = []
+    problem = None
+    if args.images:
+        panels, problem = labelling.label_photos(model, forward, checkpoint["classes"], args)
+    else:
+        split, size = choose_photos(checkpoint, args), model.config.image_size
+        photos = data.Photos(split, size, model.crop)
+        loader = data.Loader(photos, range(len(split)), args.micro_batch, args.workers, device)
+        logits, truth = predict(forward, loader), (split.labels, split.classes)
+        scores = score(logits, split, args.split)
+        show(json.dumps(scores) if args.json else f"{describe(scores)}\n{mistakes(logits, *truth)}")
+        if args.csv:
+            predictions.write_predictions(args.csv, logits, split.names, *truth, args.top)
+        if args.picture:
+            for i, answer, caption in evidence_picture.surest_mistakes(logits, split.names, *truth):
+                panels.append(Panel(photos[i, None][0], answer, caption))
+    if args.picture:
+        evidence_picture.draw(args.picture, panels, explain(model, panels))
+    if problem:
+        raise InputError(problem)
+
+
+def choose_photos(checkpoint: Checkpoint, args: argparse.Namespace) -> data.Split:
+    """We score only photos that the model has not learned, by default those of the run's data."""
+    checkpoint = upgrade(checkpoint, args.dataset, args.data_dir)
+    settings = checkpoint["settings"]
+    dataset = args.dataset or settings["dataset"]
+    first_classes = settings["first_classes"] if dataset == settings["dataset"] else 0
+    whole, test = data.load(dataset, args.data_dir or settings["data_dir"], first_classes)
+    if dataset not in datasets.NAMES:
+        split = leakage.unseen(checkpoint, whole, test, args.split, bool(args.dataset))
+    elif test and args.split == "test":
+        split = test
+    else:
+        split = splits.find_held_out(checkpoint, args.split, whole, whole.by_name())
+    # The head's outputs follow the checkpoint's classes, so the labels must do so too.
+    split = split.subset(split.names, checkpoint["classes"])
+    splits.announce(dataset, split, checkpoint["learned"])
+    return split
+
+
+# ---- Past the paper: probabilities to trust, and the evidence for an answer ----
 
 
 @torch.no_grad()
@@ -159,61 +218,6 @@ def _integrated_gradients(model: SVDViT, images: Tensor, odds: Forward, steps: i
     return total[:, -c.patches :].sum(dim=2)  # (batch, N)
 
 
-# ---- The command ----
-
-
-@plain_errors()
-def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    model, checkpoint = runs.load_model(args.checkpoint)
-    device = hardware.pick_device(args.device)
-    precision = args.precision or hardware.pick_precision(checkpoint["precision"], device)
-    forward = hardware.with_autocast(model.requires_grad_(False).to(device), device, precision)
-    machine, most = hardware.Machine(device, precision), 16 if device.type == "cpu" else 128
-    args.micro_batch = args.micro_batch or hardware.images_at_once(model, most, machine, False)
-    args.workers = hardware.pick_workers(args.workers, device)
-
-    panels: list[Panel] = []
-    problem = None
-    if args.images:
-        panels, problem = labelling.label_photos(model, forward, checkpoint["classes"], args)
-    else:
-        split, size = choose_photos(checkpoint, args), model.config.image_size
-        photos = data.Photos(split, size, model.crop)
-        loader = data.Loader(photos, range(len(split)), args.micro_batch, args.workers, device)
-        logits, truth = predict(forward, loader), (split.labels, split.classes)
-        scores = score(logits, split, args.split)
-        show(json.dumps(scores) if args.json else f"{describe(scores)}\n{mistakes(logits, *truth)}")
-        if args.csv:
-            predictions.write_predictions(args.csv, logits, split.names, *truth, args.top)
-        if args.picture:
-            for i, answer, caption in evidence_picture.surest_mistakes(logits, split.names, *truth):
-                panels.append(Panel(photos[i, None][0], answer, caption))
-    if args.picture:
-        evidence_picture.draw(args.picture, panels, explain(model, panels))
-    if problem:
-        raise InputError(problem)
-
-
-def choose_photos(checkpoint: Checkpoint, args: argparse.Namespace) -> data.Split:
-    """We score only photos that the model has not learned, by default those of the run's data."""
-    checkpoint = upgrade(checkpoint, args.dataset, args.data_dir)
-    settings = checkpoint["settings"]
-    dataset = args.dataset or settings["dataset"]
-    first_classes = settings["first_classes"] if dataset == settings["dataset"] else 0
-    whole, test = data.load(dataset, args.data_dir or settings["data_dir"], first_classes)
-    if dataset not in datasets.NAMES:
-        split = leakage.unseen(checkpoint, whole, test, args.split, bool(args.dataset))
-    elif test and args.split == "test":
-        split = test
-    else:
-        split = splits.find_held_out(checkpoint, args.split, whole, whole.by_name())
-    # The head's outputs follow the checkpoint's classes, so the labels must do so too.
-    split = split.subset(split.names, checkpoint["classes"])
-    splits.announce(dataset, split, checkpoint["learned"])
-    return split
-
-
 def explain(model: SVDViT, panels: list[Panel]) -> Iterator[tuple[Tensor, Tensor]]:
     """For each photo in turn, its evidence, and the numbers of the patches that the model kept."""
     for pixels, answer, _ in panels:
@@ -222,6 +226,9 @@ def explain(model: SVDViT, panels: list[Panel]) -> Iterator[tuple[Tensor, Tensor
         if model.selection:
             kept = model.selection.kept(model.tokens_after(image, model.config.layer)[:, 1:])[0]
         yield evidence(model, image, torch.tensor([answer]))[0].cpu(), kept.cpu()
+
+
+# ---- The flags ----
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

@@ -166,8 +166,7 @@ class Config:
     patch_share: float = 0.25  # the share of the patches that foreground and central keep
 
     def __post_init__(self) -> None:
-        for name, size in sketch_sizes(vars(self)).items():
-            object.__setattr__(self, name, size)  # A frozen dataclass allows no plain assignment.
+        vars(self).update(sketch_sizes(vars(self)))  # A frozen dataclass allows no assignment.
         _check_config(self)
 
     @property
@@ -220,7 +219,18 @@ class SVDViT(nn.Module):
         return torch.cat([cls, patches], dim=1)
 
     def encode(self, x: Tensor, start: int = 0) -> Tensor:
-        """The tokens after `start` blocks -> the one vector that the head reads."""
+        """The tokens after `start` blocks -> the one vector that the head reads.
+
+        For the paper's model, `forward` comes to these five steps:
+
+            x = blocks[:11](x)      [CLS] and the patches         (batch, 1 + N, C)
+            x = spc(x)              n summaries replace [CLS]     (batch, n + N, C)
+            x = blocks[11](x)       only the summaries are kept   (batch, n, C)
+            x = norm(x).mean(1)     their mean                    (batch, C)
+            logits = head(x)                                      (batch, classes)
+
+        Step 13 of docs/tutorial.md has that model on one page. The rest serves other variants.
+        """
         depth = self.config.depth
         # If nothing will read the last patch tokens, the last block need not update them.
         reads_patches = self.readout or (self.spc and self.config.layer == depth)

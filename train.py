@@ -72,7 +72,10 @@ def run(argv: list[str] | None = None) -> Scores:
     precision_so_far = start.saved["precision"] if start.saved else None
     machine = hardware.for_training(s.device, s.precision, precision_so_far)
     if machine.device.type == "cpu" and s.weights != "none" and not s.freeze:
-        note("on a CPU, training every block can take days. configs/laptop.yaml takes minutes.")
+        note(
+            "on a CPU, training every block takes hours or days. --config configs/laptop.yaml "
+            "trains only the last, and on all of CUB needs about 40 minutes and 7 GB of disk."
+        )
 
     # 2. The photos: those to learn from, and those to score on.
     photos = choose_photos(s, start)
@@ -260,8 +263,7 @@ def make_batches(
 def make_loss(forward: Forward, s: Settings, learn: Split, machine: Machine) -> Loss:
     """Cross-entropy, summed over the images: -log of the probability given to the true class.
 
-    By default this is just `F.cross_entropy(logits, labels, reduction="sum")`. Two settings that
-    the paper doesn't use add to it.
+    The paper's loss is `plain_loss`. Two settings that it doesn't use give `adjusted_loss`.
 
     Label smoothing moves part of each target onto the other classes, to reduce overfitting. The
     cross-entropy then can't reach zero, so we subtract its minimum, which gives the KL divergence.
@@ -271,17 +273,25 @@ def make_loss(forward: Forward, s: Settings, learn: Split, machine: Machine) -> 
     That term favours the common classes, so the weights need not. Smoothing spreads its share by
     the same prior, or it would favour the rare classes. With even classes, the prior does nothing.
     """
+
+    def plain_loss(inputs: Tensor, labels: Tensor) -> Tensor:
+        logits = forward(inputs)  # a score for each class: (batch, classes)
+        return F.cross_entropy(logits, labels, reduction="sum")
+
+    if not (s.label_smoothing or s.logit_adjustment):
+        return plain_loss
+
     sizes = torch.tensor(learn.labels).bincount(minlength=len(learn.classes)).clamp_min(1)
     log_prior = (s.logit_adjustment * (sizes / sizes.max()).log()).log_softmax(0)  # (classes,)
     log_prior, classes = log_prior.to(machine.device), torch.arange(len(sizes)).to(machine.device)
 
-    def loss_of(inputs: Tensor, labels: Tensor) -> Tensor:
-        logits = forward(inputs) + log_prior  # a score for each class: (batch, classes)
+    def adjusted_loss(inputs: Tensor, labels: Tensor) -> Tensor:
+        logits = forward(inputs) + log_prior
         truth = labels[:, None] == classes  # "one-hot": true in the right class alone
         targets = (1 - s.label_smoothing) * truth + s.label_smoothing * log_prior.exp()
         return F.kl_div(logits.log_softmax(dim=1), targets, reduction="sum")
 
-    return loss_of
+    return adjusted_loss
 
 
 def make_learner(s: Settings, model: SVDViT, loss_of: Loss, machine: Machine) -> Learner:

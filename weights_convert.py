@@ -31,6 +31,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support import weight_configs, weight_files
+from support.console import show
 from support.errors import InputError, plain_errors
 from support.files import atomic, user_path
 from support.weight_configs import BASE, IMAGENET_PIXELS, NAMED, OUR_PIXELS
@@ -84,6 +85,7 @@ def convert(source: str) -> Weights:
     guesses = {} if "norm_eps" in stated or "embeddings.cls_token" in tensors else TIMM_EPS
     guesses = notes.get("guesses", {}) if notes else guesses
     _join_qkv(state)
+    _add_missing_biases(state)
     _fold_layer_scale(state)
     shape = _measure(state, stated, source)
     if pixels:
@@ -175,6 +177,14 @@ def _join_qkv(state: dict[str, Tensor]) -> None:
         parts = [name.replace(".q.", f".{letter}.") for letter in "qkv"]
         if all(part in state for part in parts):
             state[name.replace(".q.", ".qkv.")] = torch.cat([state.pop(part) for part in parts])
+
+
+def _add_missing_biases(state: dict[str, Tensor]) -> None:
+    """Some ViTs have no bias for the queries, keys and values, which is the same as a bias of zero.
+    If only some blocks lack it, the file is damaged, and `_measure` says so."""
+    if not any(name.endswith("qkv.bias") for name in state):
+        for name in [name for name in state if name.endswith("qkv.weight")]:
+            state[name.replace("weight", "bias")] = torch.zeros(len(state[name]))
 
 
 def _fold_layer_scale(state: dict[str, Tensor]) -> None:
@@ -270,7 +280,7 @@ def main(argv: list[str] | None = None) -> None:
     state._metadata = {"svdvit": notes}
     with atomic(args.out) as file:
         torch.save(state, file)
-    print(f"Wrote {len(state)} tensors to {args.out}")
+    show(f"Wrote {len(state)} tensors to {args.out}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from experiments import records
 from experiments.pictures import Figure
+from support.console import show
 from support.errors import plain_errors
 from support.files import user_path
 
@@ -49,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
     figure = _figure(args.runs)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out, dpi=100)
-    print(f"Wrote {args.out}")
+    show(f"Wrote {args.out}")
 
 
 if __name__ == "__main__":

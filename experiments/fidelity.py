@@ -15,6 +15,7 @@ from torch import Tensor
 import data
 from experiments import subjects
 from rsvd import SIGN_RULES, rsvd
+from support.console import show
 from support.errors import InputError, plain_errors
 from support.tables import table
 from svdvit import SPC, SVDViT
@@ -78,7 +79,7 @@ def main(argv: list[str] | None = None) -> None:
             rows.append([c.variant, seed, str(c.sketch_size), str(c.iterations), *figures])
     header = ["Model", "Seed", "Columns", "Iterations", "Energy, worst image"]
     header += ["Median cosine of each vector", "Largest error in U^T U"]
-    print(f"{len(chosen)} training images.\n\n{table(header, rows)}")
+    show(f"{len(chosen)} training images.\n\n{table(header, rows)}")
 
     if not args.checkpoint:
         nudged = tokens(subject.model, 225 / 256)

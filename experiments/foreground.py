@@ -30,7 +30,7 @@ import data
 from experiments import subjects
 from experiments.intervals import between, mean_interval
 from support import hardware
-from support.console import progress
+from support.console import progress, show
 from support.datasets import cub_table
 from support.errors import InputError, plain_errors
 from support.files import user_path
@@ -338,7 +338,7 @@ def main(argv: list[str] | None = None) -> None:
         first_iou = next(row["value"][0] for row in rows if row["measure"] == "mask IoU")
         print(json.dumps({"iou": first_iou, "count": len(photos), "rows": rows}))
     else:
-        print(f"{len(photos)} images, with 95% intervals.\n\n{_markdown(rows)}")
+        show(f"{len(photos)} images, with 95% intervals.\n\n{_markdown(rows)}")
         if any(row["seeds"] == 2 for row in rows):
             print("Two seeds give very wide intervals. A third narrows their part about threefold.")
 

@@ -22,6 +22,7 @@ import data
 from experiments import subjects
 from experiments.foreground import mask_layer, to_mask
 from experiments.pictures import Figure
+from support.console import show
 from support.errors import InputError, plain_errors
 from support.files import user_path
 from support.shapes import draw_shape
@@ -126,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
     figure = _figure(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out, dpi=100, bbox_inches="tight")
-    print(f"Wrote {args.out}")
+    show(f"Wrote {args.out}")
 
 
 if __name__ == "__main__":

@@ -325,7 +325,7 @@ def main(argv: list[str] | None = None) -> None:
     overrides = vars(flags.parser(Settings, nargs="+").parse_args(rest))
     grid = expand(args.grid, args.seeds, overrides, args.config)
     if args.dry_run:
-        print("\n".join(flags.command("train", *run.flags(args.out)) for run in grid))
+        console.show("\n".join(flags.command("train", *run.flags(args.out)) for run in grid))
         return
 
     if unknown := set(args.redo) - {run.values["variant"] for run in grid}:

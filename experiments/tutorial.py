@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import pictures
+from support.console import show
 from support.errors import plain_errors
 from support.files import atomic, user_path
 
@@ -35,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     page = BLOCK.sub(run, PAGE.read_text("utf-8"))
     with atomic(out / PAGE.name) as file:
         file.write(page.encode())
-    print(f"Wrote {out / PAGE.name} and its figures")
+    show(f"Wrote {out / PAGE.name} and its figures")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ it is a version of such a photo. `Album.among` is the only place that answers th
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import compress
 from pathlib import Path
@@ -16,8 +17,9 @@ import torch
 
 from data import Split
 from own_photos import versions
+from own_photos.versions import MANY
 from support import photo_files
-from support.console import progress, say, some
+from support.console import note, progress, say, some
 from support.errors import InputError
 from support.files import user_path
 from svdvit import Checkpoint, as_seen
@@ -25,20 +27,49 @@ from workflow import splits, token_cache
 from workflow.settings import Settings
 
 Signatures = dict[str, tuple[str, np.ndarray]]  # each photo's class and signatures, by its hash
+AS_CLIPS = (
+    "we take the photos of {} for frames of a few clips, and keep each clip on one side of the "
+    "split. If they are distinct scans from a fixed camera, give --no-find-versions."
+)
+AS_SCANS = (
+    "we take the photos of {} for distinct scans from a fixed camera. If they are frames of a "
+    "clip, the score is too high: put photos from another clip in a test/ folder."
+)
 
 
 class Album:
     """Some photos, sorted into versions. A photo that has no signature is known by its hash."""
 
-    def __init__(self, signatures: Signatures) -> None:
+    def __init__(self, signatures: Signatures, scored: Collection[str] = ()) -> None:
+        """`scored` has the hashes of a test split that the user has made."""
         self.rows = {digest: rows for digest, (_, rows) in signatures.items()}
         self.originals: dict[str, str] = {}  # All versions of a photo map to the same hash.
+        self.guesses: dict[str, list[str]] = defaultdict(list)  # the classes for each guess
         by_class = defaultdict(list)
         for digest in sorted(signatures):
             by_class[signatures[digest][0]].append(digest)
-        for hashes in progress(by_class.values(), "comparing photos"):
-            firsts = versions.originals([self.rows[digest] for digest in hashes])
-            self.originals |= {digest: hashes[i] for digest, i in zip(hashes, firsts, strict=True)}
+        for name, hashes in progress(by_class.items(), "comparing photos"):
+            scenes = groups = self.sorted_out(hashes)
+            # Scans from a few fixed cameras look like a few clips. Joining each camera's can't
+            # inflate a score. But if that leaves nothing to learn from, we look again within each.
+            if all(len(scene) >= MANY and any(h in scored for h in scene) for scene in scenes):
+                groups = [group for scene in scenes for group in self.sorted_out(scene)]
+            self.originals |= {digest: group[0] for group in groups for digest in group}
+            large = [group for group in groups if len(group) >= MANY]
+            if len(groups) > len(scenes) or (len(groups) > 1 and self.are_scans(hashes)):
+                self.guesses[AS_SCANS].append(name)
+            elif large and (len(groups) <= 2 or any(map(self.are_scans, large))):
+                self.guesses[AS_CLIPS].append(name)
+
+    def sorted_out(self, hashes: list[str]) -> list[list[str]]:
+        """These photos, in groups of versions."""
+        groups, firsts = defaultdict(list), versions.originals([self.rows[h] for h in hashes])
+        for digest, first in zip(hashes, firsts, strict=True):
+            groups[first].append(digest)
+        return list(groups.values())
+
+    def are_scans(self, hashes: list[str]) -> bool:
+        return versions.scene_of([self.rows[digest] for digest in hashes]) == "scans"
 
     def among(self, split: Split, others: set[str]) -> set[str]:
         """The hashes of the photos in `split` that are among `others`, or are versions of those."""
@@ -58,7 +89,9 @@ def divide_folder(s: Settings, earlier: Checkpoint | None) -> splits.Division:
     # A run that is tuned doesn't use the test photos, but may be scored on them later.
     present = read_signatures(whole, test, cache_dir, need_test=not s.val_fraction)
     learned, stored = (set(earlier["learned"]), unpack(earlier)) if earlier else (set(), {})
-    album = Album(stored | present if s.find_versions else {})
+    album = Album(stored | present if s.find_versions else {}, {*test.hashes} if test else ())
+    for guess, classes in album.guesses.items():
+        note(guess.format(some(sorted(classes), 20)))
 
     learn = whole.without(in_two_classes(whole))
     learn = leave_out(learn, album.among(learn, {*test.hashes}) if test else set(), whole)
@@ -101,7 +134,8 @@ def unseen(
         is_own = here & learned and here & {names.get(name) for name in held[part]}
         if is_own or part == "val" or not named:
             return splits.find_held_out(checkpoint, part, photos, now)
-    return not_learned(photos, Album(stored | present).among(photos.without(cleared), learned))
+    album = Album(stored | present, scored=present)
+    return not_learned(photos, album.among(photos.without(cleared), learned))
 
 
 def in_two_classes(split: Split) -> set[str]:

@@ -3,8 +3,8 @@ saved again, and neighbouring frames of a video.
 
 A file's name or hash can't tell us that, so we compare small summaries of the pixels, which we call
 signatures. No fixed limit on their distance would do, since distinct pictures of a crowded class,
-such as handwritten digits, are near each other too. But a true version is not just near: it is far
-nearer than the photo's other neighbours.
+such as handwritten digits, are near each other too. But a photo's versions are not just near: a
+wide gap parts them from all the other photos.
 """
 
 import hashlib
@@ -20,9 +20,10 @@ SIDE = 16  # A signature describes a thumbnail of this many pixels a side.
 LENGTH = 192  # the numbers in a signature
 TURNS, ZOOMS = (0, -6, 6, -12, 12), (1, 0.9, 0.8)  # in degrees, and as shares of the photo's sides
 VIEWS = 2 * len(TURNS) * len(ZOOMS)
-NEIGHBOUR = 30  # A photo's "reach" is its distance to this nearest neighbour, and at most 1.
-NEARER = 0.12  # Two photos are versions if their distance is below this share of both reaches,
-SAME = 0.002  # or below this, or below what a sensor's noise explains.
+GAP = 0.22  # A set is one photo if its longest link is below this share of its gap to the rest,
+SAME = 0.002  # or below this.
+MANY = 10  # It takes this many frames to see that they form a clip.
+ALIKE, STILL = 0.1, 0.01  # With the mean left in, a scene's links and a still clip's are shorter.
 # To save time in a large class, we try every view only on a shortlist of each photo's neighbours.
 # Six rough views choose those: the photo as it is and turned by ±12°, each also mirrored.
 SHORTLIST, ROUGH = 100, [0, 3, 4, 15, 18, 19]
@@ -56,38 +57,79 @@ def originals(photos: list[np.ndarray]) -> list[int]:
     A photo may come with its first signature alone. A version of a version counts too, so a
     video's first and last frames are joined if the frames between them are there.
     """
+    if scene_of(photos) == "clip":  # A whole class has no other photos to be far from.
+        return [0] * len(photos)
+
+    # If one clip fills most of the class, the mean is that clip, and without it only noise is left.
     mean = mean_of(photos)
-    pairs, distances = near_pairs(photos, mean)
-    if len(photos) > NEIGHBOUR:
-        each = distances.split(pairs[0].bincount().tolist())
-        reach = torch.stack([its.kthvalue(NEIGHBOUR).values for its in each]).clamp_max(1)
-        limits = torch.maximum(NEARER * reach, noise_floor(photos, mean))
-        linked = distances < limits[pairs].amin(dim=0)
-    else:
-        # A small class has a reach of 1. But it may be one short clip, whose middle frames are too
-        # near the mean to be compared. So we also try it with the mean left in.
-        uncentred = near_pairs(photos, torch.zeros(LENGTH))[1]
-        linked = (distances < NEARER) | (uncentred < NEARER * uncentred.median())
-    ours, theirs = pairs[:, linked]
+    typical = (F.normalize(firsts(photos)) @ mean).argsort(descending=True)[: len(photos) // 2]
+    if scene_of([photos[i] for i in typical]) == "clip":
+        mean = torch.zeros(LENGTH)
 
-    # Each photo takes the lowest number among its versions, until no number changes.
-    numbers, before = torch.arange(len(photos)), torch.empty(0)
-    while not numbers.equal(before):
-        before = numbers
-        numbers = numbers.scatter_reduce(0, ours, numbers[theirs], "amin")
-        numbers = numbers[numbers]  # This shortens a long chain.
-    return numbers.tolist()
+    # Single-linkage clustering joins sets of photos, nearest first. So the link that next joins a
+    # set is its distance to the rest. Until a set proves to be one photo, it keeps a list of parts.
+    parts = {i: [i] for i in range(len(photos))}
+    longest, original = [0.0] * len(photos), [*parts]
+
+    def close(member: int, distance_to_rest: float) -> None:
+        if longest[member] < max(SAME, GAP * min(distance_to_rest, 1)):
+            first = min(parts[member])
+            for part in parts[member]:
+                original[part] = first
+            parts[member] = [first]
+
+    for a, b, distance in links(len(photos), *near_pairs(photos, mean)):
+        close(a, distance)
+        close(b, distance)
+        parts[a] += parts.pop(b)
+        longest[a] = distance
+    # If several sets are left, no shortlist leads from one to another, so they are far apart. If
+    # one is left, it is the whole class. Only a small one may be a photo with a few edits of it.
+    for member in parts:
+        close(member, 1 if len(parts) > 1 else 0.5 if len(photos) < MANY else 0)
+    for i in range(len(photos)):  # Each photo points to an earlier one, which is settled by now.
+        original[i] = original[original[i]]
+    return original
 
 
-def noise_floor(photos: list[np.ndarray], mean: Tensor) -> Tensor:
-    """For each photo, the distance at which another differs from it by only 3 grey levels in 255.
+def scene_of(photos: list[np.ndarray]) -> str | None:
+    """Whether some photos all show one scene, as a "clip" or as distinct "scans" of it.
 
-    In a long still clip, all of a frame's neighbours are other frames, so its reach says nothing.
-    They differ by the sensor's noise, which weighs more in a dull scene. The cap keeps faint but
-    distinct pictures apart, such as scans of one form.
+    Scans from a fixed camera each differ in their own way, so none is much nearer than another.
+    A clip's frames either hardly differ, or lie along a path, where the next one is far nearer than
+    most. Subtracting the mean would remove the scene, so we leave it in. A sample is enough.
     """
-    contrast = (firsts(photos) - mean).norm(dim=1) / (3 * LENGTH) ** 0.5  # grey levels
-    return ((3 / contrast) ** 2 / 2).clamp(SAME, 0.01)  # For a small angle θ, 1 - cos θ ≈ θ² / 2.
+    if len(photos) < 2:
+        return None
+    sample = photos[:: 1 + len(photos) // SHORTLIST]
+    pairs, distances = near_pairs(sample, torch.zeros(LENGTH))
+    steps = [distance for _, _, distance in links(len(sample), pairs, distances)]
+    if max(steps) > ALIKE:
+        return None
+    # Simple drawings vary in few ways, and so come near to forming a path. But their steps are
+    # longer than a wandering camera's, and a larger share of the usual distance than a pan's.
+    usual, step = distances.median().item(), np.quantile(steps, 0.75)
+    is_path = step < usual / 12 or step < min(0.013, GAP * usual)
+    return "clip" if usual < STILL or is_path else "scans"
+
+
+def links(count: int, pairs: Tensor, distances: Tensor) -> Iterator[tuple[int, int, float]]:
+    """The shortest links that join the photos, in order: Kruskal's minimum spanning tree. Each
+    comes with the numbers of the two sets that it joins. The first then stands for both."""
+    leader, order = list(range(count)), distances.argsort(stable=True)
+    order = order[(pairs[0] < pairs[1])[order]]
+
+    def set_of(i: int) -> int:
+        while leader[i] != i:
+            leader[i] = leader[leader[i]]  # This shortens the next search.
+            i = leader[i]
+        return i
+
+    for i, j, distance in zip(*pairs[:, order].tolist(), distances[order].tolist(), strict=True):
+        a, b = sorted((set_of(i), set_of(j)))
+        if a != b:
+            leader[b] = a
+            yield a, b, distance
 
 
 def near_pairs(photos: list[np.ndarray], mean: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -127,17 +128,25 @@ def vits_in(content: dict[Any, Any], place: str) -> Iterator[tuple[str, dict[str
         own = {n.removeprefix(prefix): x for n, x in tensors.items() if n.startswith(prefix)}
         yield place + prefix, own
     inner = {key: value for key, value in content.items() if isinstance(value, dict)}
-    for key in [key for key in PREFERRED if key in inner][:1] or inner:
+    preferred = (key for key in PREFERRED if key in inner and any(vits_in(inner[key], "")))
+    for key in [*preferred][:1] or inner:
         yield from vits_in(inner[key], f"{place}{key}: ")
 
 
-class Ignored:
+class Ignored(list):
     """Stands in for every object in a file that is no tensor or plain value, such as a script's
     saved flags or a NumPy number. So the file loads, and none of the code that it names is run."""
 
     def __init__(self, *_: object) -> None: ...
 
     def __setstate__(self, _: object) -> None: ...
+
+
+class PlainDict:
+    """Stands in for a defaultdict or another kind of dictionary that PyTorch won't fill."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
 
 
 def read_file(path: Path) -> dict[Any, Any]:
@@ -155,7 +164,8 @@ def read_file(path: Path) -> dict[Any, Any]:
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         if any(name.startswith("torch.nn.modules.linear") for name in foreign):
             raise ValueError("it holds a whole pickled model. Save its state_dict() instead")
-        with torch.serialization.safe_globals([(Ignored, name) for name in foreign]):
+        kinds = [PlainDict if re.search("(?i)dict$|CfgNode", name) else Ignored for name in foreign]
+        with torch.serialization.safe_globals([*zip(kinds, foreign, strict=True)]):
             content = torch.load(path, map_location="cpu", weights_only=True)
         return content if isinstance(content, dict) else dict(enumerate(content))
     except Exception as error:  # What a broken file raises depends on where it broke.

@@ -3,7 +3,7 @@
 git worktree add /tmp/release 1745333
 cd /tmp/release && PYTHONPATH=. python CHECKOUT/tests/releases.py 1
 
-That is release 1. Release 2 is dddd42c, 3 is a4f9a15, 4 is 79ba847, and 5 is b5ae16b.
+That is release 1. Release 2 is dddd42c, 3 is a4f9a15, 4 is 79ba847, 5 is b5ae16b, and 6 is 77f3bef.
 """
 
 import contextlib
@@ -34,6 +34,7 @@ RUNS = {  # each release's finished runs
     3: {"whitened": "--variant whitened --freeze 2 --stop-gradient --crop 0 --label-smoothing 0.3"},
     4: {"whitened": "--variant whitened --freeze 2 --min-steps 20"},
     5: {"foreground": "--variant foreground --freeze 2 --min-steps 20"},
+    6: {"spc": "--variant spc"},  # It fixed every sign, without being asked.
 }
 HALF = {
     1: "",
@@ -43,6 +44,7 @@ HALF = {
     4: "--variant attentive --freeze 2 --min-steps 20 --warmup-epochs 5",
     # It has random crops, several passes in a step, SGD's state, and none for the loss scaler.
     5: "--variant spc --augment --micro-batch 3 --optimizer sgd --lr 0.1",
+    6: "--variant spc+ssva --augment --min-crop 0.5 --save-every 1",
 }
 
 

@@ -63,3 +63,28 @@ def test_foreground_is_timed_beside_cls(capsys):
         line.split(" | ") for line in capsys.readouterr().out.strip().splitlines()[-2:]
     )
     assert plain[2].startswith("1.000") and dropping[0] == "| foreground" and float(dropping[1]) > 0
+
+
+def test_the_first_command_on_a_gpu_takes_minutes_and_fits_12_gb(monkeypatch, capsys):
+    calls, cuda = Mock(), torch.device("cuda")
+    monkeypatch.setattr(benchmark.hardware, "pick_device", lambda _: cuda)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    monkeypatch.setattr(benchmark, "_write_birds", calls.birds)
+    monkeypatch.setattr(benchmark, "_models", calls.models)
+    monkeypatch.setattr(benchmark.subprocess, "run", calls.run)
+    calls.run.return_value = Mock(returncode=0, stdout="", stderr="")
+    benchmark.main(["--only", "models", "run", "--precision", "float16"])
+    assert "in about 7 minutes" in capsys.readouterr().err
+    assert [call[0] for call in calls.mock_calls] == ["birds", *["run"] * 4, "models"]
+
+    with torch.device("meta"):
+        model = benchmark.SVDViT(benchmark.Config())
+    weights = sum(p.nbytes for p in model.parameters())
+    free = 12e9 - 1e9 - 4 * weights - 3 * 2 * weights  # less CUDA, four models and three Adams
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 12e9))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    batch, card = (
+        calls.models.call_args.args[0].batch_size,
+        benchmark.hardware.Machine(cuda, "float16"),
+    )
+    assert benchmark.hardware.images_at_once(model, batch, card, training=True) == batch

@@ -60,6 +60,7 @@ def test_cached_and_uncached_runs_agree(photos, variant, freeze, precision, tole
             cache=cache,
             min_steps=0,
             calibrate=False,
+            signs="sum",  # In six steps, SPC then learns enough for a difference to show.
         )
         assert any(Path("cache").glob("*/probe")) == cache
         images = torch.stack([to_tensor(draw_shape(i)[0].resize((16, 16))) for i in range(4)])

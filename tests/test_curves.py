@@ -17,3 +17,13 @@ def test_the_curves_are_the_runs_history(photos):
     curves.main(["run", "--out", "curves.png"])
     assert Path("curves.png").stat().st_size > 5000
     assert "no metrics.jsonl" in fails(curves.main, photos, "--out", "a.png")
+
+
+def test_the_legend_has_short_names_and_lies_outside_the_curves(photos):
+    folders = [
+        Path(run(photos, "long" * 20 + name, variant=name)["out"]) for name in ("cls", "mean")
+    ]
+    (figure := curves._figure(folders)).savefig("curves.png")
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.texts] == ["cls, seed 0", "mean, seed 0"]
+    assert not any(legend.get_window_extent().overlaps(axis.bbox) for axis in figure.axes)

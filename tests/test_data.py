@@ -3,10 +3,12 @@ import io
 import struct
 import tracemalloc
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 from PIL import Image, ImageCms, ImageOps
 from torchvision import transforms
 
@@ -257,3 +259,21 @@ def test_reduced_decoding_hardly_moves_a_probability(checkpoint, number):
     reduced = data.Photos(data.Split([Path("a.jpg")], [0], [], ["a"]), 16, model.crop)[0, None][0]
     both = torch.stack([scale_pixels(reduced), model.preprocess(Image.open("a.jpg"))])
     assert 0 < model(both).softmax(1).diff(dim=0).abs().max() < 0.01
+
+
+def test_a_random_crop_is_resized_on_bytes_as_pillow_would(monkeypatch):
+    photo = data.read_image(ROOT / "docs/cat.jpg")
+    monkeypatch.setattr(data.RandomResizedCrop, "get_params", lambda *_: (5, 9, 150, 200))
+    monkeypatch.setattr(data.F, "interpolate", resize := Mock(wraps=data.F.interpolate))
+    found = data._random_crop(photo, 64, 0.08, seed=1).permute(1, 2, 0).numpy().astype(int)
+    wanted = np.array(photo.crop((9, 5, 209, 155)).resize((64, 64), Image.Resampling.BILINEAR))
+    assert np.abs(found - wanted).max() <= 1 and resize.call_args.args[0].dtype == torch.uint8
+
+
+def test_photos_that_share_a_colour_profile_share_its_transform(monkeypatch):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() + b"a new one"
+    monkeypatch.setattr(ImageCms, "buildTransform", build := Mock(wraps=ImageCms.buildTransform))
+    for name in "ab":
+        photo = saved(Image.new("RGB", (2, 2), ORANGE), f"{name}.png", icc_profile=srgb)
+        assert photo.getpixel((0, 0)) == ORANGE
+    assert build.call_count == 1

@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.io
-from conftest import ROOT, noise_photos, run
+import torch
+from conftest import ROOT, as_json, fails, flags, noise_photos, run
 from PIL import Image
 from torchvision import datasets
 
 import data
+import train as training
 from support import datasets as named
 from support import download
 
@@ -215,3 +217,21 @@ def test_cubs_own_folder_in_the_wrong_flag_says_what_to_type(tmp_path, dataset, 
     (tmp_path / "here/CUB_200_2011/image_class_labels.txt").touch()
     with pytest.raises(ValueError, match="Give --dataset cub --data-dir .*here$"):
         data.load(dataset, data_dir)
+
+
+def test_a_car_is_the_same_class_in_both_layouts(capsys):
+    noise_photos(*(f"data/car_data/{p}/{n}" for p in ("train", "test") for n in ("Ram C-V", "Z4")))
+    scores = run("cars", "run")
+    saved = torch.load("run/ckpt.pt")
+    torch.save(saved | {"classes": ["Ram C/V", "Z4"]}, "other.pt")
+    assert as_json(capsys, "other.pt")["top1"] == scores["top1"]
+    assert named.class_numbers(["a.jpg"], ["Ram C/V"], ["Z4", "Ram C-V"]) == [1]
+
+
+def test_the_first_classes_are_trained_and_scored_alone(photos, capsys):
+    noise_photos(*(f"data/car_data/{part}/{n}" for part in ("train", "test") for n in "abc"))
+    for split in data.load("cars", "data", 2):
+        assert (split.classes, len(split), set(split.labels)) == (["a", "b"], 20, {0, 1})
+    assert run("cars", "run", first_classes=2)["count"] == as_json(capsys, "run")["count"] == 20
+    assert "from 2 to 3" in fails(training.main, *flags("cars", "more", first_classes=4))
+    assert "only for cub" in fails(training.main, *flags(photos, "own", first_classes=2))

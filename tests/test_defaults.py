@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import CPU, SMALL, as_json, first_model, parse, plan, run, weights_file
+from conftest import CPU, ROOT, SMALL, as_json, first_model, parse, plan, run, weights_file
 from PIL import Image, ImageDraw
 
 import data
 import train
 from support.flags import as_flags
-from svdvit import VARIANTS, load_checkpoint, scale_pixels
+from svdvit import SPC, VARIANTS, Config, load_checkpoint, scale_pixels
 from train import Settings
 from workflow import defaults, token_cache
 
@@ -276,3 +276,33 @@ def test_probabilities_from_five_photos_a_class_can_be_trusted(food, split_seed,
     answers = as_json(capsys, "run", "set/test")
     right = [Path(answer["path"]).parent.name == answer["label"] for answer in answers]
     assert abs(sum(answer["probability"] for answer in answers) - sum(right)) < 0.15 * len(right)
+
+
+@pytest.mark.parametrize(
+    "line, signs",
+    [
+        ("--variant spc --layer 11", "first"),
+        ("--variant spc+ssva --layer 12", "sum"),
+        ("--variant spc --layer 12 --signs first", "first"),
+    ],
+)
+def test_the_papers_signs_are_the_default_wherever_a_block_follows(line, signs):
+    assert values(line, "signs") == [signs]
+    assert Config().signs == SPC(tokens=9, dim=16).config.signs == "first"
+
+
+def test_a_run_from_an_older_one_keeps_its_signs():
+    assert parse(["--weights", str(ROOT / "tests/release6/spc")]).signs == "sum"
+
+
+@pytest.mark.parametrize("rank, sizes", [(4, [12, 32]), (16, [24, 32]), (32, [40, 40])])
+def test_the_sketch_follows_the_rank_by_one_rule(rank, sizes):
+    assert values(f"--variant spc+idrsvd --rank {rank}", "sketch_size idrsvd_dim") == sizes
+    for c in Config(rank=rank), SPC(rank=rank).config, SPC(Config(), rank=rank).config:
+        assert [c.sketch_size, c.idrsvd_dim] == sizes
+    assert values(f"--rank {rank} --sketch-size 33", "sketch_size") == [33]
+
+
+def test_the_sketch_follows_a_new_rank_after_an_earlier_run(checkpoint):
+    assert values("--weights run", "sketch_size") == [6]
+    assert values("--weights run --rank 6", "sketch_size") == [14]

@@ -128,3 +128,9 @@ def test_links_lead_somewhere(page):
 
 def test_the_results_tables_are_excerpts_of_the_reports():
     assert excerpts.refreshed(read("docs/results.md")) == read("docs/results.md")
+
+
+def test_the_manual_prepares_a_first_day_with_a_gpu():
+    (line,) = re.findall(r"^sbatch .*", read("docs/grids.md"), re.MULTILINE)
+    assert "--cpus-per-task" in line and "--mem" in line
+    assert re.search(r"driver[^.]*580", read("docs/machines.md"))

@@ -32,7 +32,7 @@ def assert_logits(folder, release, name, tolerance, scale=1):
 def test_its_checkpoints_give_the_same_logits(release, name):
     assert (
         load_checkpoint(kept(release, name))[1]["version"]
-        == {1: 1, 2: 2, 3: 2, 4: 3, 5: 4}[release]
+        == {1: 1, 2: 2, 3: 2, 4: 3, 5: 4, 6: 5}[release]
     )
     assert_logits(kept(release, name), release, name, 1e-5)
 

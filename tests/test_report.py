@@ -2,6 +2,7 @@ import csv
 import math
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from experiments import records, report
 
 
 def record(variant, seed, correct, dataset="cars", images="same", **settings):
-    layer = {} if variant == "cls" else {"layer": 11}
+    layer = {} if variant == "cls" else {"layer": 11, "signs": "first"}
     return {
         "settings": {"dataset": dataset, "variant": variant, **layer, **settings},
         "seed": seed,
@@ -50,8 +51,8 @@ def test_a_label_names_only_the_settings_that_its_variant_uses():
     ]
 
 
-def test_a_report_with_no_pairs_is_only_its_table():
-    lines = report.markdown([record("cls", 0, "10")]).splitlines()
+def test_a_report_with_no_pairs_has_no_legend():
+    lines = report.markdown([record("cls", 0, "10")]).splitlines()[2:]
     assert [line[:1] for line in lines] == ["|"] * 3
 
 
@@ -81,10 +82,60 @@ def test_each_setting_is_paired_with_the_plain_vit_of_its_recipe():
 
 @pytest.mark.parametrize("figure, verdict", [(86.74, "+2.24, inside"), (42.18, "-42.32, outside")])
 def test_the_papers_difference_stands_beside_ours(figure, verdict):
-    plain = record("cls", 0, "10" * 50) | {"paper": 84.5}
-    spc = record("spc", 0, "01" * 5 + "10" * 45) | {"paper": figure}
-    assert rows([plain, spc])[1]["paper inside"] == str("inside" in verdict)
-    assert f"| {verdict} our interval |" in Path("r.md").read_text("utf-8")
+    assert rows(on_cub(figure))[1]["paper inside"] == str("inside" in verdict)
+    text = Path("r.md").read_text("utf-8")
+    assert text.startswith("These runs have the paper's") and f"| {verdict} our interval |" in text
+
+
+def on_cub(figure=86.74, images=5794, **settings):
+    plain, spc = "10" * (images // 2), "01" * 2500 + "10" * (images // 2)
+    return [
+        record("cls", 0, plain, "cub", **settings) | {"paper": 84.5},
+        record("spc", 0, spc[:images], "cub", **settings) | {"paper": figure},
+    ]
+
+
+@pytest.mark.parametrize(
+    "change, said",
+    [
+        ({"epochs": 1}, "epochs 1"),
+        ({"image_size": 64}, "image\\_size 64"),
+        ({"weights": "none"}, "weights none"),
+        ({"signs": "sum"}, "signs sum"),
+        ({"images": 1388}, "only 1,388 scored photos of cub"),
+    ],
+)
+def test_another_recipe_is_named_and_passes_no_verdict_on_the_paper(change, said):
+    assert "paper inside" not in rows(on_cub(**change))[1]
+    text = Path("r.md").read_text("utf-8")
+    assert text.startswith(f"Unlike the paper's, these runs have {said}.") and "| +2.24 |" in text
+
+
+def test_a_record_that_names_no_rule_for_signs_had_every_sign_fixed():
+    old = record("spc", 0, "10")
+    del old["settings"]["signs"]
+    assert [row["model"] for row in rows([old, record("spc", 0, "10")])] == ["spc signs=sum", "spc"]
+
+
+def test_one_layer_is_drawn_as_differences_and_several_by_layer():
+    found = rows(on_cub())[1]
+    (axis,) = report._plot(report._cells(on_cub())).axes
+    (bar,) = axis.collections[0].get_segments()
+    ends = [float(found[f"minus cls {end}"]) for end in ("low", "high")]
+    assert bar[:, 0] == pytest.approx(ends, abs=1e-3)
+    assert list(axis.lines[0].get_xdata()) == [0, 0] and list(axis.lines[-1].get_xdata()) == [2.24]
+    layers = [record("cls", 0, "10"), *(record("spc", 0, "10", layer=n) for n in (9, 10))]
+    assert list(report._plot(report._cells(layers)).axes[0].get_xticks()) == [9, 10]
+
+
+def test_a_reports_work_grows_in_proportion_to_its_runs():
+    def comparisons(rates):
+        grid = [record(v, 0, "10", lr=lr) for lr in range(rates) for v in ("cls", "spc", "mean")]
+        with patch.object(report._Cell, "differences", autospec=True, return_value=set()) as seen:
+            report.markdown(grid)
+        return seen.call_count
+
+    assert comparisons(30) == 10 * comparisons(3) > 0
 
 
 def test_a_pair_that_is_compared_both_ways_counts_once():
@@ -119,14 +170,12 @@ def test_another_file_is_refused():
     assert "metrics.jsonl" in fails(report.main, "metrics.jsonl")
 
 
-def test_two_seeds_give_no_impossible_interval_and_say_how_many_would_do():
+def test_two_seeds_give_no_impossible_interval():
     plain = [record("cls", seed, "0" * 200) for seed in (0, 1)]
     found = rows(
         [*plain, record("spc", 0, "1" * 180 + "0" * 20), record("spc", 1, "1" * 60 + "0" * 140)]
     )
     assert (found[1]["minus cls low"], found[1]["minus cls high"]) == ("-100.0", "100.0")
-    # The two leads are 90 and 30, and t × 42.4 / √n falls below 60 at n = 5.
-    assert "about 5 seeds" in Path("r.md").read_text("utf-8")
 
 
 def test_runs_that_were_typed_by_hand_are_paired(photos, capsys):
@@ -137,20 +186,12 @@ def test_runs_that_were_typed_by_hand_are_paired(photos, capsys):
     }
     capsys.readouterr()
     report.main(["cls0", "cls1", "spc1", "spc0"])
-    header, _, plain, spc = capsys.readouterr().out.splitlines()[:4]
+    header, _, plain, spc = capsys.readouterr().out.splitlines()[2:6]
     lead = sum(scores["spc", seed] - scores["cls", seed] for seed in (0, 1)) / 2
     assert "Minus cls lr=0.001" in header and "| cls lr=0.001 |  | 2 |" in plain
     assert "| spc " in spc and " lr=0.03 | 2 | 2 |" in spc and f"{lead:+.2f} [" in spc
     assert "seed" in fails(report.main, "cls0", "cls0")
     assert "photos" in fails(report.main, "cls0", "photos")
-
-
-def test_seeds_that_differ_widely_call_for_more_seeds():
-    plain = [record("cls", seed, "1" * 500 + "0" * 500) for seed in range(3)]
-    wild = [
-        record("spc", seed, "1" * n + "0" * (1000 - n)) for seed, n in enumerate([700, 280, 530])
-    ]
-    assert "more seeds" in report.markdown(plain + wild)
 
 
 def test_skipped_batches_show(photos, monkeypatch, capsys):

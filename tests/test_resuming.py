@@ -8,8 +8,9 @@ from unittest.mock import Mock
 import filelock
 import pytest
 import torch
-from conftest import RECIPE, fails, flags, interrupted, make_photos, run
+from conftest import RECIPE, as_json, birds, fails, flags, interrupted, make_photos, run
 
+import evaluate
 import train
 
 
@@ -190,3 +191,41 @@ def test_a_users_copy_of_a_runs_settings_is_not_overwritten(checkpoint):
     Path("exp/config.yaml").write_text(text := "# mine\n" + Path("run/config.yaml").read_text())
     fails(train.main, "--config", "exp/config.yaml", "--out", "exp")
     assert Path("exp/config.yaml").read_text() == text
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_moved_project_uses_the_data_that_moved_with_it(monkeypatch, capsys, steps):
+    birds("old/data/car_data/train", "old/data/car_data/test")
+    monkeypatch.chdir("old")
+    interrupted(flags("cars", "run", freeze=2, augment=False), steps)
+    monkeypatch.chdir("..")
+    monkeypatch.chdir(Path("old").rename("new"))
+    assert steps == 1 or as_json(capsys, "run")["count"] == 20
+    assert train.run(["--out", "run", "--resume"])["count"] == 20 and not Path("../old").exists()
+
+
+def test_evaluate_names_the_epoch_of_an_unfinished_run(photos, capsys):
+    interrupted(flags(photos, "run", epochs=5), 7)
+    evaluate.main(["run"])
+    assert "2 of its 5 epochs" in capsys.readouterr().err
+    train.main(["--out", "run", "--resume"])
+    evaluate.main(["run"])
+    assert "of its 5" not in capsys.readouterr().err
+
+
+def test_a_broken_test_photo_of_a_named_data_set_costs_no_training(monkeypatch):
+    birds("data/car_data/train", "data/car_data/test")
+    path = Path("data/car_data/test/tern/009.jpg")
+    path.write_bytes((whole := path.read_bytes())[:-400])
+    monkeypatch.setattr(train, "step", step := Mock(wraps=train.step))
+    assert str(path) in fails(train.main, *flags("cars", "run")) and not step.called
+    path.write_bytes(whole)
+    assert run("cars", "run", resume=True)["count"] == 20
+
+
+def test_a_pooling_that_cannot_be_kept_is_named(photos, capsys):
+    run(photos, "first", variant="spc+ssva")
+    run(photos, "same", variant="spc+ssva", weights="first")
+    assert "starts afresh" not in capsys.readouterr().err
+    run(photos, "larger", variant="spc+ssva", weights="first", image_size=24)
+    assert "pooling has another shape" in capsys.readouterr().err

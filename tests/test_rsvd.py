@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -180,7 +182,7 @@ def test_gradient_agrees_with_the_exact_svd():
     assert (ours - theirs).norm() / theirs.norm() < 1e-4
 
 
-@pytest.mark.parametrize("rule", SIGN_RULES)
+@pytest.mark.parametrize("rule", [rule for rule in SIGN_RULES if rule != "first"])
 def test_a_rule_makes_signs_independent_of_the_sketch(rule):
     torch.manual_seed(0)
     x = with_spectrum(0.6 ** torch.arange(20.0), 20, 30, (5,))[0]
@@ -269,5 +271,27 @@ def test_the_lesson_shows_the_error_falling_to_the_exact_one(capsys):
     errors = [[float(x) for x in line.split()[4:]] for line in lines if "spare" in line]
     exact = float(next(line for line in lines if line.startswith("the exact")).split()[-1])
     assert errors[0][0] > errors[0][-1] > errors[-1][-1] == pytest.approx(exact, abs=1e-4)
-    solver, ruled = (line for line in lines if line.startswith("signs="))
-    assert "-1.00" in solver and "-" not in ruled
+    solver, first, ruled = (line for line in lines if line.startswith("signs="))
+    assert "-1.00" in solver and "-" not in ruled and first.split()[1] == "+1.00"
+
+
+def test_the_rule_first_fixes_the_first_sign_and_leaves_the_others():
+    torch.manual_seed(0)
+    x, sketch = torch.randn(20, 12, 30), torch.randn(12, 10)
+    first, fixed, free = (rsvd(x, 4, sketch=sketch, signs=r)[0] for r in ("first", "sum", "solver"))
+    assert first[..., 0].equal(fixed[..., 0]) and not first[..., 0].equal(free[..., 0])
+    assert first[..., 1:].equal(free[..., 1:]) and not first[..., 1:].equal(fixed[..., 1:])
+
+
+def test_the_rule_first_flips_as_halko_does_on_real_tokens(real_tokens):
+    def flips(solver):
+        """The share of each vector that comes back reversed from another sketch."""
+        torch.manual_seed(0)
+        pairs = [solver(real_tokens, 8)[0] * solver(real_tokens, 8)[0] for _ in range(20)]
+        return (torch.cat(pairs).sum(1) < 0).float().mean(0)
+
+    published = flips(halko)
+    first, solver, fixed = (flips(partial(rsvd, signs=r)) for r in ("first", "solver", "sum"))
+    print(published, first, solver, fixed, sep="\n")
+    assert (first - published)[0].abs() < 0.15 and (first - published)[1:].mean().abs() < 0.15
+    assert (solver - published)[0] > 0.15 and (published - fixed)[1:].mean() > 0.15

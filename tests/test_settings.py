@@ -1,4 +1,4 @@
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import pytest
@@ -90,7 +90,7 @@ def test_bad_yaml(text, cause):
         ("--dataset birds", "birds is neither"),
         ("--freeze 13", "freeze"),
         ("--variant spc+idrsvd --stop-gradient", "ID-RSVD"),
-        ("--rank 20", "sketch_size"),
+        ("--rank 20 --sketch-size 16", "sketch_size"),
         ("--rank 200 --sketch-size 200", "rank 200"),
         ("--variant Auto", "attentive, auto, central"),
         ("--variant cls8 --freeze 11", "--freeze 0"),
@@ -129,7 +129,7 @@ def test_flags_round_trip():
 
 def test_help_explains_every_flag_with_its_default():
     helps = {action.dest: action.help for action in flags.parser(Settings)._actions}
-    for name, default in asdict(Settings()).items():
+    for name, default in ((field.name, field.default) for field in fields(Settings)):
         explanation, _, shown = helps[name].partition(" (default: ")
         assert len(explanation) > 10 and shown.startswith(
             "unset" if default is None else str(default)

@@ -1,6 +1,7 @@
 """Which photos are learned from, held out and left out, so that no score is too high."""
 
 import random
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -23,6 +24,8 @@ from conftest import (
     run,
 )
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import minimum_spanning_tree
 
 import data
 import train
@@ -138,6 +141,12 @@ def test_the_distinct_pictures_of_a_crowded_class_are_kept():
         write_digits(f"set/test/{name}", 100)
     assert len(split("set")["learn"]) > 0.97 * 800
     assert Counter(name[0] for name in split("set/train")["test"]) == {"1": 80, "7": 80}
+
+
+def test_so_are_those_of_a_small_crowded_class():
+    for name in "17":
+        write_digits(f"set/{name}", 25)
+    assert Counter(name[0] for name in split("set")["test"]) == {"1": 5, "7": 5}
 
 
 def test_a_straightened_photo_stays_with_its_original():
@@ -272,12 +281,66 @@ def scans(folder, cameras, count):
         Image.blend(*both, 0.1).save(f"{folder}/{i}.png")
 
 
-def test_scans_from_two_cameras_stay_distinct():
-    """That takes over 30 from each. Fewer look just like the frames of two still clips."""
+def test_two_cameras_are_taken_for_two_clips_unless_that_leaves_nothing_to_learn(capsys):
     for name in ("sound", "cracked"):
-        scans(f"set/train/{name}", 2, 70)
+        scans(f"set/train/{name}", 2, 40)
         scans(f"set/test/{name}", 2, 6)
-    assert len(split("set/train")["test"]) == 28 and len(split("set")["learn"]) == 140
+    held = split("set/train")["test"]
+    assert len(held) == 40 and len({(name[0], int(Path(name).stem) % 2) for name in held}) == 2
+    assert re.search("cracked, sound for frames.*--no-find-versions", capsys.readouterr().err)
+    assert len(split("set")["learn"]) == 80
+    assert re.search("cracked, sound for distinct scans.*test/", capsys.readouterr().err)
+    run("set/train", "run")
+    assert as_json(capsys, "run", "--dataset", "set/test")["count"] == 12
+
+
+def test_a_few_scans_of_one_form_are_distinct_and_a_line_says_so(capsys):
+    for name in ("claim", "order"):
+        scans(f"set/train/{name}", 1, 20)
+        scans(f"set/test/{name}", 1, 5)
+    assert len(split("set")["learn"]) == 40
+    assert "claim, order for distinct scans" in capsys.readouterr().err
+    birds("ordinary")
+    split("ordinary")
+    assert "note" not in capsys.readouterr().err
+
+
+def hand_held(seed, frames, drift=0.004, shake=0.0):
+    """The signatures of a clip whose camera wanders and shakes, with a sensor's noise."""
+    rng = np.random.default_rng(seed)
+    scene = Image.fromarray(rng.integers(0, 256, (8, 8, 3), "u1")).resize((256, 256))
+    place, found = np.zeros(2), []
+    for _ in range(frames):
+        place = 0.95 * place + rng.normal(0, drift, 2)
+        x, y = 256 * (0.11 + place + rng.normal(0, shake, 2))
+        frame = np.array(scene.resize((96, 96), box=(x, y, x + 200, y + 200)))
+        noisy = (frame + rng.normal(0, 2, frame.shape)).clip(0, 255).astype("u1")
+        found.append(versions.signatures(Image.fromarray(noisy)))
+    return found
+
+
+@pytest.mark.parametrize(
+    "lengths, motion",
+    [
+        ([45] * 4, {}),
+        ([150] * 2, {}),
+        ([45], {}),
+        ([60] + [1] * 10, {}),
+        ([45] * 4, {"drift": 0, "shake": 0.01}),
+    ],
+)
+def test_each_hand_held_clip_is_one_photo(lengths, motion):
+    clips = [hand_held(seed, frames, **motion) for seed, frames in enumerate(lengths)]
+    firsts = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths).tolist()
+    assert versions.originals([frame for clip in clips for frame in clip]) == firsts
+
+
+def test_the_links_are_scipys_minimum_spanning_tree():
+    rows = list(np.random.default_rng(0).standard_normal((40, 30, 192)).astype(np.float16))
+    pairs, distances = versions.near_pairs(rows, versions.mean_of(rows))
+    tree = minimum_spanning_tree(coo_matrix((distances.numpy(), pairs.numpy())))
+    ours = [distance for *_, distance in versions.links(40, pairs, distances)]
+    assert ours == pytest.approx(sorted(tree.data))
 
 
 def test_new_scans_from_the_same_camera_were_not_learned():

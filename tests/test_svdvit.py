@@ -425,3 +425,19 @@ def test_spc_checks_its_rank_against_the_tokens_that_it_is_given():
 def test_preprocess_asks_for_a_pillow_image(photo):
     with pytest.raises(ValueError, match="Image.open"):
         small_model().preprocess(photo)
+
+
+def test_in_bfloat16_attention_is_written_out_and_keeps_its_digits(monkeypatch):
+    """All keys share a large part here, which would take the scores' three digits."""
+    torch.manual_seed(0)
+    attention = svdvit.Attention(64, 2)
+    queries, keys, values = torch.randn(3, 1, 2, 50, 32)
+    qkv = torch.stack([queries, keys + 30, values]).bfloat16()
+    expected = attention.proj(
+        F.scaled_dot_product_attention(*qkv.float()).transpose(1, 2).flatten(2)
+    )
+    monkeypatch.setattr(attention, "split", lambda _: qkv)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", Mock(side_effect=AssertionError))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = attention(torch.empty(1, 50, 64))
+    assert (found - expected).norm() < 0.01 * expected.norm()

@@ -4,20 +4,24 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
-from conftest import RECIPE, ROOT, fails, parse, run
+from conftest import RECIPE, ROOT, birds, fails, noise_photos, parse, run
 
+import evaluate
 import train
-from experiments import tables
+from experiments import heatmaps, tables
 from support.shapes import draw_shape
 from svdvit import POOLINGS, SPC
+from workflow import defaults, runs
 
 
 def expand(name, seeds=None, **overrides):
@@ -33,23 +37,33 @@ def started(monkeypatch):
     """Runs train.py's commands in this process, and lists them."""
     commands = []
 
-    def call(command, stdout, stderr, env=None):
-        commands.append(command)
+    def in_process(words, log_path):
+        commands.append(words)
         try:
-            train.main(command[2:])
+            train.main(words)
         except SystemExit as stop:
-            stdout.write(f"noise\n{stop.code}\n".encode())
-            return 1
-        return 0
+            return f"exit status 1: {stop.code}"
 
-    monkeypatch.setattr(subprocess, "call", call)
+    monkeypatch.setattr(tables, "_train", in_process)
     return commands
+
+
+def after_the_first_run(monkeypatch, action):
+    inner, actions = tables._train, [action]
+
+    def then(*arguments):
+        result = inner(*arguments)
+        while actions:
+            actions.pop()()
+        return result
+
+    monkeypatch.setattr(tables, "_train", then)
 
 
 def test_the_papers_grids():
     one, two, controls = (expand(f"{name}.yaml") for name in ("table1", "table2", "controls"))
     assert (len(one), len(two), len(controls)) == (15, 70, 50)
-    assert all(run.values["signs"] == "solver" and run.marks["paper"] for run in one + two)
+    assert all(run.values["signs"] == "first" and run.marks["paper"] for run in one + two)
     assert {run.values["weights"] for run in one + two + controls} == {"augreg"}
     assert (
         len({run.name for run in two} & {run.name for run in controls}) == 20
@@ -90,8 +104,8 @@ def test_the_figures_are_the_papers(real_data):
 
 
 def test_an_override_keeps_only_the_figures_that_still_apply():
-    runs = expand("table2.yaml", dataset="cars", layer=10)
-    assert [run.marks["paper"] for run in runs] == [89.03, 88.60, 88.31, 89.40, 88.22, 89.85]
+    grid = expand("table2.yaml", dataset="cars", layer=10)
+    assert [run.marks["paper"] for run in grid] == [89.03, 88.60, 88.31, 89.40, 88.22, 89.85]
     assert not any(run.marks["paper"] for run in expand("table1.yaml", dataset="shapes"))
 
 
@@ -99,8 +113,8 @@ def test_several_values_of_a_flag_pick_columns(capsys):
     tables.main(["configs/table2.yaml", "--dataset", "cub", "aircraft", "--dry-run"])
     found = [parse(shlex.split(line)[2:]).dataset for line in capsys.readouterr().out.splitlines()]
     assert sorted(found) == ["aircraft"] * 14 + ["cub"] * 14
-    runs = expand("table2.yaml", dataset=["aircraft", "cub"], layer=11)
-    assert {r.marks["paper"] for r in runs if r.values["variant"] == "spc"} == {86.74, 80.68}
+    grid = expand("table2.yaml", dataset=["aircraft", "cub"], layer=11)
+    assert {r.marks["paper"] for r in grid if r.values["variant"] == "spc"} == {86.74, 80.68}
 
 
 def test_a_missing_data_set_stops_a_grid_before_its_first_run(photos, started, capsys):
@@ -119,8 +133,10 @@ def test_redo_repeats_one_variant_and_keeps_the_rest(photos, started, monkeypatc
     assert "no variant" in fails(tables.main, "grid.yaml", "--redo", "maen")
     tables.main(["grid.yaml", "--redo", "mean"])
     assert len(started) == 3 and "mean" in started[-1]
+    models = re.findall(r"test\) \| (\S+)", Path("runs/grids/grid.md").read_text("utf-8"))
+    assert models == ["cls‡", "mean"]
     draw_shape(999)[0].save(photos / "tern" / "3.png")  # That is no edit to one variant.
-    assert "1 runs" in fails(tables.main, "grid.yaml", "--redo", "mean")
+    assert "the photos" in fails(tables.main, "grid.yaml", "--redo", "mean")
 
 
 @pytest.mark.parametrize("maker", [partial(SPC), lambda c: SPC(c), type("Mine", (SPC,), {})])
@@ -148,9 +164,9 @@ def test_a_dry_run_prints_commands_and_nothing_else(capsys, tmp_path):
             "my $data; here",
         ]
     )
-    runs = [parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
-    assert len({run.out for run in runs}) == len(runs) == 30 and not list(tmp_path.iterdir())
-    assert {(run.epochs, run.data_dir) for run in runs} == {(3, "my $data; here")}
+    grid = [parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
+    assert len({run.out for run in grid}) == len(grid) == 30 and not list(tmp_path.iterdir())
+    assert {(run.epochs, run.data_dir) for run in grid} == {(3, "my $data; here")}
 
 
 @pytest.mark.parametrize(
@@ -179,7 +195,7 @@ def test_failures_are_shown_and_finished_runs_skipped(photos, started):
         ("2", True),
         ("2", False),
     ]
-    assert len(started) == 6 and not list(Path("runs").rglob("ckpt.pt"))
+    assert len(started) == 6
 
     fails(tables.main, "grid.yaml", "--seeds", 0, 1)
     assert len(started) == 8
@@ -193,14 +209,13 @@ def test_finished_runs_are_counted_and_only_reused_on_the_same_photos(photos, st
     tables.main(["grid.yaml"])
     assert "Reusing 2 of 2 runs" in capsys.readouterr().err and len(started) == 2
     draw_shape(999)[0].save(photos / "tern" / "3.png")
-    fails(tables.main, "grid.yaml")
-    assert "1 changed, such as tern/3.png" in capsys.readouterr().err
+    assert "1 changed, such as tern/3.png" in fails(tables.main, "grid.yaml")
     assert "--redo-older" in fails(tables.main, "grid.yaml", "--report-only")
 
 
 @pytest.mark.parametrize("change", ["the weights", "the code", "epochs was 9 and is now 2"])
 def test_a_grid_stops_at_runs_from_before_a_change(
-    checkpoint, photos, started, capsys, monkeypatch, change
+    checkpoint, photos, started, monkeypatch, change
 ):
     write_grid(photos, weights=str(checkpoint))
     tables.main(["grid.yaml"])
@@ -214,8 +229,9 @@ def test_a_grid_stops_at_runs_from_before_a_change(
             (folder / "config.yaml").read_text().replace("\nepochs: 2", "\nepochs: 9")
         )
     for more in ["--seeds", 0, 1], ["--report-only"]:
-        assert "--reuse-older" in fails(tables.main, "grid.yaml", *more) and len(started) == 1
-        assert re.search(f"{re.escape(str(folder))}.*{change}", capsys.readouterr().err)
+        message = fails(tables.main, "grid.yaml", *more)
+        assert re.search(f"{re.escape(str(folder))}.*{change}.*--reuse-older", message)
+        assert len(started) == 1
     tables.main(["grid.yaml", "--seeds", "0", "1", "--reuse-older"])
     assert len(started) == 2
     tables.main(["grid.yaml", "--seeds", "0", "1", "--redo-older"])
@@ -233,8 +249,8 @@ def test_a_finished_report_is_never_replaced_by_an_unfinished_one(photos, starte
 
 def test_a_recipe_lies_beneath_the_grids_own_keys(capsys):
     tables.main(["configs/table2.yaml", "--config", "configs/sgd.yaml", "--dry-run"])
-    runs = [parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
-    assert len(runs) == 70 and {run.optimizer for run in runs} == {"sgd"}
+    grid = [parse(shlex.split(line)[2:]) for line in capsys.readouterr().out.splitlines()]
+    assert len(grid) == 70 and {run.optimizer for run in grid} == {"sgd"}
 
 
 @pytest.mark.parametrize("freeze", [0, 3])
@@ -258,8 +274,8 @@ def test_a_record_keeps_the_last_training_loss(photos, started):
 
 
 def test_models_that_are_tuned_apart_can_be_compared(photos, started, capsys):
-    runs = [{"variant": "cls"}, {"variant": "mean", "lr": 0.1, "baseline": True}]
-    write_grid(photos, compare=["dataset"], runs=[*runs, {"variant": "subspace", "lr": 0.2}])
+    lines = [{"variant": "cls"}, {"variant": "mean", "lr": 0.1, "baseline": True}]
+    write_grid(photos, compare=["dataset"], runs=[*lines, {"variant": "subspace", "lr": 0.2}])
     tables.main(["grid.yaml"])
     last = list(csv.DictReader(Path("runs/grids/grid.csv").read_text().splitlines()))[-1]
     assert last["model"] == "subspace iterations=1" and last["minus cls"] and last["minus mean"]
@@ -347,3 +363,125 @@ def test_settings_that_only_auto_would_change_are_separate_runs():
         "variant: auto\nruns: [{}, {label_smoothing: 0}, {whitened_share: 1}]"
     )
     assert len(tables.expand("grid.yaml", None, {})) == 3
+
+
+def test_the_small_study_is_the_papers_recipe_at_a_quarter_of_its_size():
+    grid = expand("small.yaml")
+    order = [(run.values["seed"], run.values["variant"]) for run in grid]
+    assert order[:4] == [(0, "cls"), (0, "spc"), (0, "mean"), (1, "cls")] and len(grid) == 13
+    changed = {"weights": "augreg-small", "first_classes": 50, "batch_size": 32}
+    assert grid[1].identity == changed | {
+        "dataset": "cub",
+        "variant": "spc",
+        "layer": 11,
+        "signs": "first",
+    }
+
+
+def test_a_figure_of_the_paper_belongs_to_its_own_layer():
+    assert {run.marks["paper"] for run in expand("headline.yaml", layer=9)} == {84.5, None}
+    assert {run.marks["paper"] for run in expand("headline.yaml", layer=11)} == {84.5, 86.74, None}
+
+
+def test_an_edit_stops_a_grid_before_its_next_run(photos, started, monkeypatch):
+    write_grid(photos, seeds=[0, 1])
+    after_the_first_run(monkeypatch, lambda: monkeypatch.setattr(runs, "code_hash", lambda: "new"))
+    assert "edited" in fails(tables.main, "grid.yaml") and len(started) == 1
+
+
+def test_the_codes_hash_follows_an_edit_within_one_process(monkeypatch):
+    monkeypatch.setattr("support.flags.HOME", Path())
+    Path("svdvit.py").write_text("before")
+    before = runs.code_hash()
+    Path("svdvit.py").write_text("after")
+    assert runs.code_hash() != before
+
+
+def test_a_run_with_no_checkpoint_starts_afresh_with_todays_defaults(photos, started, monkeypatch):
+    write_grid(photos)
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "step", lambda *_: sys.exit("error: killed"))
+        patch.setitem(defaults.PAPER, "momentum", 0.5)
+        patch.setitem(tables.records.UNSTATED, "momentum", 0.5)
+        fails(tables.main, "grid.yaml")
+    tables.main(["grid.yaml"])
+    (folder,) = Path("runs/grids").glob("*seed0")
+    assert runs.settings_in(folder)["momentum"] == 0.9
+
+
+def test_a_run_that_another_grid_has_just_finished_is_reused(photos, started, monkeypatch):
+    write_grid(photos, seeds=[0, 1])
+    after_the_first_run(monkeypatch, lambda: tables.main(["grid.yaml", "--seeds", "1"]))
+    tables.main(["grid.yaml"])
+    assert [parse(words).seed for words in started] == [0, 1]
+
+
+def test_the_first_seeds_checkpoints_are_kept_and_the_others_explained(photos, started):
+    write_grid(photos, seeds=[3, 1], variant=["cls", "spc"])
+    tables.main(["grid.yaml"])
+    assert [path.parent.name[-5:] for path in Path("runs").rglob("ckpt.pt")] == ["seed3"] * 2
+    path = next(Path("runs/grids").glob("*seed1")) / "ckpt.pt"
+    assert "--keep-checkpoints" in fails(evaluate.main, path)
+    assert "--keep-checkpoints" in fails(heatmaps.main, "shapes/1", "--checkpoint", path, "--out=a")
+
+
+def test_a_grid_goes_on_after_its_project_has_moved(started, monkeypatch):
+    birds("old/data/car_data/train", "old/data/car_data/test")
+    monkeypatch.chdir("old")
+    write_grid("cars")
+    with monkeypatch.context() as patch:
+        patch.setattr("workflow.runs.Journal.report_epoch", lambda *_: sys.exit("error: killed"))
+        fails(tables.main, "grid.yaml")
+    monkeypatch.chdir("..")
+    monkeypatch.chdir(Path("old").rename("new"))
+    tables.main(["grid.yaml"])
+    assert "correct" in json.loads(Path("runs/grids/grid.jsonl").read_text())
+
+
+def test_a_grids_models_are_scored_on_other_photos(photos, started, capsys):
+    for name in "gull", "tern":
+        noise_photos(f"twins/train/{name}", f"twins/test/{name}/own", f"twins/test/{name}/swapped")
+    write_grid(photos, variant=["cls", "spc"])
+    tables.main(["grid.yaml", "--score-on", "twins"])
+    assert capsys.readouterr().out.count("| twins (40 test) |") == 2
+    last = json.loads(Path("runs/grids/grid-twins.jsonl").read_text().splitlines()[-1])
+    evaluate.main([str(next(Path("runs/grids").glob("photos-spc*"))), "--dataset=twins", "--json"])
+    assert last["correct"].count("1") == round(json.loads(capsys.readouterr().out)["top1"] * 0.4)
+    assert ["gull/swapped", 10] in last["groups"]
+
+
+def stand_in_for_train(monkeypatch, code):
+    Path("child.py").write_text(code)
+    monkeypatch.setattr(train, "__file__", "child.py")
+
+
+def test_a_grid_shows_the_epochs_and_says_that_a_run_was_killed(photos, monkeypatch, capsys):
+    lines = "print('noise'); print('epoch 2/15: loss 1.59', flush=True)"
+    stand_in_for_train(monkeypatch, f"import os; {lines}; os.kill(os.getpid(), 9)")
+    write_grid(photos)
+    for _ in range(2):
+        fails(tables.main, "grid.yaml")
+    out, said = capsys.readouterr()
+    assert "epoch 2/15" in said and "noise" not in said
+    assert "killed by signal 9" in out and "epoch 2/15" not in out
+    assert next(Path("runs").rglob("log.txt")).read_text().count("noise") == 2
+
+
+def test_a_failed_run_gives_its_last_line(monkeypatch):
+    stand_in_for_train(monkeypatch, "print('noise', flush=True); exit('error: why')")
+    assert tables._train([], Path("log.txt")) == "exit status 1: error: why"
+
+
+@pytest.mark.slow
+def test_stopping_a_grid_stops_its_run(photos):
+    write_grid(photos, epochs=100_000)
+    command = [sys.executable, "-m", "experiments.tables", "grid.yaml"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as grid:
+        assert any("epoch 1/" in line for line in grid.stderr)
+        grid.send_signal(signal.SIGTERM)
+        assert "same command goes on" in grid.stderr.read()
+    (metrics,) = Path("runs").rglob("metrics.jsonl")
+    before = metrics.read_text()
+    time.sleep(1)
+    assert metrics.read_text() == before

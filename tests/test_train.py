@@ -387,18 +387,22 @@ def test_eval_every_skips_scoring_and_changes_nothing_else(photos):
     assert all(a.items() >= b.items() for a, b in zip(always, seldom, strict=True))
 
 
-@pytest.mark.parametrize("seconds, saved", [(1, [30]), (50, [*range(3, 31, 3)])])
-def test_by_default_it_scores_ten_times_and_saves_every_two_minutes(
+@pytest.mark.parametrize("seconds, saved", [(0.01, [*range(1, 31)]), (0.6, [1, 13, 25, 30])])
+def test_by_default_it_scores_ten_times_and_saves_in_a_twentieth_of_the_time(
     photos, monkeypatch, seconds, saved
 ):
+    """An epoch takes one second here, and saving takes `seconds`."""
     run(photos, "always", epochs=30, eval_every=1, batch_size=18)
-    now, epochs, step, save = [], [], train.step, runs.Journal.save
-    real = time.monotonic
-    monkeypatch.setattr(runs, "time", Mock(monotonic=lambda: real() + seconds * len(now)))
-    monkeypatch.setattr(train, "step", lambda *a: now.append(0) or step(*a))
-    monkeypatch.setattr(
-        runs.Journal, "save", lambda j, *a, **k: epochs.append(len(j.history)) or save(j, *a, **k)
-    )
+    spent, epochs, step, save = [], [], train.step, torch.save
+    monkeypatch.setattr(runs, "time", Mock(monotonic=lambda: 1e9 + sum(spent)))
+    monkeypatch.setattr(train, "step", lambda *a: spent.append(1.001) or step(*a))
+
+    def slow_save(content, file):
+        spent.append(seconds)
+        epochs.append(len(content["history"]))
+        save(content, file)
+
+    monkeypatch.setattr(torch, "save", slow_save)
     run(photos, "run", epochs=30, save_every=None, batch_size=18)
     history = load_checkpoint("run")[1]["history"]
     assert epochs == saved and [e["epoch"] for e in history if "top1" in e] == [*range(3, 31, 3)]

@@ -1,6 +1,9 @@
 import argparse
 import hashlib
+import io
 import json
+import zipfile
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import torchvision
 import transformers
 from conftest import SMALL, fails, first_model, parse, run, weights_file
 
+import evaluate
 import train
 import weights_convert
 from support import weight_files
@@ -59,10 +63,11 @@ IMAGENET = timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD
 
 @torch.no_grad()
 @pytest.mark.real
-def test_augreg_matches_timm():
-    theirs = timm.create_model("vit_base_patch16_224", num_classes=21843).eval()
-    theirs.load_state_dict(safetensors.torch.load_file(weights_file("augreg")))
-    ours = load_pretrained(Config(variant="cls", num_classes=0), "augreg")
+@pytest.mark.parametrize("name, size", [("augreg", "base"), ("augreg-small", "small")])
+def test_augreg_matches_timm(name, size):
+    theirs = timm.create_model(f"vit_{size}_patch16_224", num_classes=21843).eval()
+    theirs.load_state_dict(safetensors.torch.load_file(weights_file(name)))
+    ours = load_pretrained(Config(variant="cls", num_classes=0), name)
     images, _ = pixels(224, *IMAGENET)
     assert (ours(images) - theirs.forward_features(images)[:, 0]).abs().max() < 1e-4
 
@@ -219,6 +224,10 @@ class Trap:
         return open, ("code-was-run", "w")
 
 
+class EasyDict(dict):
+    pass
+
+
 def renamed(state, old, new):
     return {name.replace(old, new, 1): tensor for name, tensor in state.items()}
 
@@ -239,6 +248,9 @@ def renamed(state, old, new):
         },
         lambda state: {"model": state, "model_ema": {k: 2 * v for k, v in state.items()}},
         lambda state: {"run": {"net": renamed(state, "", "encoder.")}, "hook": Trap()},
+        lambda state: {"model": state, "history": defaultdict(list, loss=[1.0]), "q": deque([1])},
+        lambda state: {"model": defaultdict(None, state), "cfg": EasyDict(lr=0.1)},
+        lambda state: {"model": {"name": "vit"}, "state_dict": state},
         lambda state: [state, {"lr": 0.1}],
         lambda state: state | {"epoch": 3},
         lambda state: renamed(state, "head.", "head.1.") | {"head.0.steps": torch.tensor(7)},
@@ -515,3 +527,38 @@ def test_a_converted_copy_keeps_the_norm_eps_of_its_layout(reference, library, e
     assert {from_flags(name, "--heads", "2").config.norm_eps for name in ("w.pt", "copy.pt")} == {
         eps
     }
+
+
+def test_weights_with_no_bias_for_the_attention_give_timms_features():
+    sizes = {"embed_dim": 24, "depth": 3, "num_heads": 2}
+    theirs = timm.models.VisionTransformer(16, 4, qkv_bias=False, **sizes).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    torch.save(theirs.state_dict(), "w.pth")
+    images, ours = torch.randn(2, 3, 16, 16), from_flags("w.pth", "--heads", "2")
+    torch.testing.assert_close(ours(images), theirs.forward_features(images)[:, 0])
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "ckpt.pt"])
+def test_a_git_lfs_pointer_says_what_it_is(name):
+    Path("clone").mkdir()
+    Path("clone", name).write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * 'a'}"
+    )
+    assert "git lfs pull" in fails(main, "clone", "--out", "out.pt")
+    assert "git lfs pull" in fails(evaluate.main, Path("clone", name))
+    assert name != "ckpt.pt" or "git lfs pull" in fails(train.main, "--out", "clone", "--resume")
+
+
+def test_an_unzipped_checkpoint_says_what_it_is(checkpoint):
+    zipfile.ZipFile(checkpoint).extractall("shared/ckpt.pt")
+    for path in "shared", "shared/ckpt.pt", *Path("shared/ckpt.pt").iterdir():
+        assert "as it was" in fails(evaluate.main, path)
+        assert "as it was" in fails(main, path, "--out", "out.pt")
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(reference, monkeypatch):
+    torch.save(reference.state_dict(), "w.pth")
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    main(["w.pth", "--out", "重み.pt"])
+    assert b"\\u91cd" in terminal.buffer.getvalue() and Path("重み.pt").exists()

@@ -6,7 +6,7 @@ The paper's own command gets the paper's recipe, the weights' shape, and the fla
 docs/settings.md says what each source sets.
 """
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 
 from support import datasets, flags
@@ -15,8 +15,7 @@ from svdvit import POOLINGS, READOUTS, SELECTIONS, Checkpoint, Config, sketch_si
 from weights_convert import SHAPE, Weights
 from workflow.settings import PORTABLE, Settings
 
-PAPER: Values = {field.name: field.default for field in fields(Settings)}
-PAPER |= sketch_sizes(PAPER)
+PAPER: Values = asdict(Settings())
 QUICK = "configs/quick.yaml"
 # We can't know that a crop or a mirror keeps a user's labels right, or that the classes are even.
 FOR_A_FOLDER = {"crop": 0.0, "augment": False, "logit_adjustment": 1.5}

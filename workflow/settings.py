@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from rsvd import SIGN_RULES
 from support.errors import InputError
 from support.hardware import PRECISIONS
-from svdvit import POOLINGS, READOUTS, SELECTIONS, VARIANTS, Config, check_rank
+from svdvit import POOLINGS, READOUTS, SELECTIONS, VARIANTS, Config, check_rank, sketch_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,7 @@ class Settings(Config):
     resume: bool = False  # go on from the run's last saved epoch, if it has one
 
     def __post_init__(self) -> None:
+        vars(self).update(sketch_sizes(vars(self)))
         known = {*self.CHOICES["variant"], *POOLINGS, *READOUTS, *SELECTIONS}
         if self.variant not in known:
             raise InputError(f"variant {self.variant!r} is not one of {', '.join(sorted(known))}.")

@@ -1,13 +1,14 @@
-# The collapse at layer 12 and its cure, with every block frozen. The last line is the rule that
-# did best on validation images.
-# Run on two AMD EPYC cores, in bfloat16.
+# The collapse at layer 12, on CUB-50 with every block frozen. The paper's method is `signs: first`.
+# Run on AMD EPYC cores, one to a run, in bfloat16.
 config: configs/laptop.yaml
+dataset: cub
+first_classes: 50
 freeze: 12
 layer: 12
+signs: first
 seeds: [0, 1, 2]
-dataset: [cub, cars]
 runs:
   - {variant: cls}
-  - {variant: mean, normalize: [false, true], baseline: true}
-  - {variant: spc, signs: [solver, sum]}
-  - {variant: spc, squared: true, normalize: [false, true]}
+  - {variant: mean}
+  - {variant: spc, signs: [first, solver, sum]}
+  - {variant: spc, squared: true}

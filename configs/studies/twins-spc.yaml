@@ -1,8 +1,9 @@
 # CUB-50's test birds on their own backgrounds and on Waterbirds', with block 12 learning. Make the
-# folder with `python -m experiments.backgrounds --twins`, and run this from the data folder.
-# Run on AMD EPYC cores, in bfloat16.
+# folder with `python -m experiments.backgrounds --twins --first-classes 50`.
+# Run on AMD EPYC cores, one to a run, in bfloat16.
 config: configs/laptop.yaml
-dataset: twins
+dataset: data/twins
+weights: [augreg-small, in21k]
 eval_every: 5
 min_steps: 0
 calibrate: false  # It changes no answer.
@@ -10,4 +11,4 @@ seeds: [0, 1, 2]
 runs:
   - {variant: cls}
   - {variant: mean, baseline: true}
-  - {variant: spc}
+  - {variant: spc, signs: [first, sum]}
