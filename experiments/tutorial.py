@@ -15,14 +15,14 @@ from support.console import show
 from support.errors import plain_errors
 from support.files import atomic, user_path
 
-PAGE = Path(__file__).parent.parent / "docs" / "tutorial.md"
+DOCS = Path(__file__).parent.parent / "docs"
 BLOCK = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```\n)?", re.DOTALL)
 
 
 @plain_errors()
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Redraw the tutorial from its own code.")
-    parser.add_argument("--out", type=user_path, default=PAGE.parent, help="(default: docs)")
+    parser.add_argument("--out", type=user_path, default=DOCS, help="(default: docs)")
     out = parser.parse_args(argv).out
     pictures.folder = out / "tutorial"
     names: dict[str, Any] = {}
@@ -33,10 +33,12 @@ def main(argv: list[str] | None = None) -> None:
         code = f"```python\n{block[1]}```\n"
         return f"{code}\n```text\n{printed.getvalue()}```\n" if printed.getvalue() else code
 
-    page = BLOCK.sub(run, PAGE.read_text("utf-8"))
-    with atomic(out / PAGE.name) as file:
-        file.write(page.encode())
-    show(f"Wrote {out / PAGE.name} and its figures")
+    for name in ("tutorial.md", "tutorial-beyond.md"):
+        names.clear()  # Each page must run by itself.
+        page = BLOCK.sub(run, (DOCS / name).read_text("utf-8"))
+        with atomic(out / name) as file:
+            file.write(page.encode())
+        show(f"Wrote {out / name} and its figures")
 
 
 if __name__ == "__main__":

@@ -28,18 +28,27 @@ def read(name):
 def test_the_tutorial_runs_and_shows_what_its_code_gives(real_weights, tmp_path):
     command = [sys.executable, "-m", "experiments.tutorial", "--out", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
-    page = read("docs/tutorial.md")
+    names = "tutorial.md", "tutorial-beyond.md"
+    page = "".join(read(f"docs/{name}") for name in names)
     drawn = {path.name for path in (tmp_path / "tutorial").iterdir()}
     assert drawn == set(re.findall(r"\(tutorial/(.*?)\)", page)) and len(drawn) >= 10
 
     def figures(text):
         return [float(x) for x in re.findall(r"\d+\.?\d*", text)]
 
-    again = tutorial.BLOCK.findall((tmp_path / "tutorial.md").read_text("utf-8"))
+    again = tutorial.BLOCK.findall("".join((tmp_path / name).read_text("utf-8") for name in names))
     for (_, shown), (_, printed) in zip(tutorial.BLOCK.findall(page), again, strict=True):
         assert "False" not in printed
         for now, before in zip(printed.splitlines(), shown.splitlines(), strict=True):
-            assert figures(now) == pytest.approx(figures(before), rel=0.05, abs=0.05), before
+            room = 20 if "this varies" in before else 0.05  # Those figures are percentages.
+            assert figures(now) == pytest.approx(figures(before), rel=0.05, abs=room), before
+    assert "their cosine is 1.000" in (tmp_path / "tutorial.md").read_text("utf-8")
+
+
+def test_the_whole_model_fits_on_one_page():
+    blocks = [code for code, _ in tutorial.BLOCK.findall(read("docs/tutorial.md"))]
+    (whole,) = [code for code in blocks if "def svd_vit" in code]
+    assert len(whole.splitlines()) <= 80
 
 
 def paste(block):
@@ -52,10 +61,10 @@ def paste(block):
     assert not pending
 
 
-@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/tutorial-beyond.md", "docs/python.md"])
 def test_every_block_can_be_pasted_at_the_prompt(page):
     for block, _ in tutorial.BLOCK.findall(read(page)):
-        if not block.startswith("class TopK"):  # That one goes into svdvit.py.
+        if not block.startswith("class Centred"):  # That one goes into svdvit.py.
             paste(block)
     with pytest.raises(SyntaxError):
         paste("for i in []:\n    pass\nprint()")

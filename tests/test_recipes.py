@@ -40,7 +40,7 @@ def timms(**options):
     return shaken(timm.models.VisionTransformer(16, 4, **sizes, **options))
 
 
-@pytest.mark.parametrize("layer", [1, 2])
+@pytest.mark.parametrize("layer", [1, 2, 3])
 def test_in_timm(layer):
     torch.save(stored := (vit := timms()).state_dict(), "w.pt")
     vit = copy.deepcopy(recipe("add_spc_to_timm")(vit, layer, rank=4))
@@ -57,7 +57,7 @@ def test_register_tokens_are_pooled_and_passed_on_like_patches():
     torch.testing.assert_close(vit(IMAGES), vit.head(tokens[:, :4].mean(1)))
 
 
-@pytest.mark.parametrize("layer", [1, 2])
+@pytest.mark.parametrize("layer", [1, 2, 3])
 def test_in_hugging_face(layer):
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -69,3 +69,19 @@ def test_in_hugging_face(layer):
     assert names < model.state_dict().keys()
     expected = our_logits("saved", model.classifier, layer)
     torch.testing.assert_close(model(IMAGES).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layer", [2, 3])
+def test_in_a_timm_vit_that_averaged_its_patches(layer):
+    vit = recipe("add_spc_to_timm")(timms(global_pool="avg"), layer, rank=4)
+    tokens = vit.forward_features(IMAGES)
+    assert tokens.shape[1] == 4 + 16
+    torch.testing.assert_close(vit(IMAGES), vit.head(vit.fc_norm(tokens[:, :4].mean(1))))
+    with pytest.raises(AssertionError, match="class token"):
+        recipe("add_spc_to_timm")(timms(global_pool="avg", class_token=False), layer)
+
+
+def test_a_second_spc_replaces_only_the_first_summary():
+    once = SPC(tokens=17, dim=24, rank=4)(torch.randn(2, 17, 24))
+    twice = SPC(tokens=4 + 16, dim=24, rank=4)(once)
+    assert twice[:, 4:].equal(once[:, 1:])

@@ -39,32 +39,34 @@ def test_only_the_new_or_edited_variant_is_run(photos):
         )
         result = python("-m", "experiments.tables", "grid.yaml", "--keep-checkpoints", *more)
         assert "grid.md" in result.stderr
-        ran = [line.split(",")[0] for line in result.stderr.splitlines() if "top-1" in line]
-        return ran, [line.split(" | ")[1] for line in result.stdout.splitlines()[2:] if "|" in line]
+        ran = [line.split(",")[0] for line in result.stderr.splitlines() if ": top-1" in line]
+        return ran, [line.split(" | ")[1] for line in result.stdout.splitlines()[4:] if "|" in line]
 
     assert len(compare({"variant": ["cls", "spc"]})[0]) == 2
     pooling = python_blocks("docs/python.md")
     edit(
         "# To add a variant,",
-        pooling[pooling.index("class TopK") :].partition("\nbatch =")[0]
+        pooling[pooling.index("class Centred") :].partition("\nbatch =")[0]
         + "\n\n# To add a variant,",
     )
-    edit('    "mean": Mean,\n', '    "mean": Mean,\n    "topk": TopK,\n')
+    edit('    "mean": Mean,\n', '    "mean": Mean,\n    "centred": Centred,\n')
     edit(
         "    patch_share: float",
-        "    top_k: int = 4  # the patches that topk averages\n    patch_share: float",
+        "    centring: float = 1.0  # the share of the mean to subtract\n    patch_share: float",
     )
-    grid = {"variant": ["cls", "spc", "topk"], "top_k": [4, 8]}
+    grid = {"variant": ["cls", "spc", "centred"], "centring": [1, 0.5]}
     with pytest.raises(AssertionError, match="--redo VARIANT"):
         compare(grid)
-    ran, rows = compare(grid, more=["--redo", "topk"])
-    assert ran == ["topk", "topk top_k=8"]
-    assert [row.split()[0] for row in rows] == ["cls", "spc", "topk", "topk"]
-    assert ["top\\_k" in row for row in rows] == [False, False, False, True]
+    both = [f"centred {c}iterations=1 rank=4 sketch_size=6" for c in ("", "centring=0.5 ")]
+    ran, rows = compare(grid, more=["--redo", "centred"])
+    assert ran == both
+    assert [row.split()[0].rstrip("‡") for row in rows] == ["cls", "spc", "centred", "centred"]
+    assert [row.endswith("‡") for row in rows] == [True, True, False, False]
+    assert ["centring" in row for row in rows] == [False, False, False, True]
 
-    edit("patches.norm(dim=-1)", "-patches.norm(dim=-1)")
-    assert compare(grid, more=["--redo", "topk"])[0] == ["topk", "topk top_k=8"]
-    checkpoints = map(str, Path("runs/grids").glob("*topk*/ckpt.pt"))
+    edit("x - self.config.centring", "x + self.config.centring")
+    assert compare(grid, more=["--redo", "centred"])[0] == both
+    checkpoints = map(str, Path("runs/grids").glob("*centred*/ckpt.pt"))
     said = python(
         "-m",
         "experiments.foreground",
@@ -75,9 +77,9 @@ def test_only_the_new_or_edited_variant_is_run(photos):
         "--checkpoint",
         *checkpoints,
     )
-    assert "topk top\\_k=8 at layer 2" in said.stdout
+    assert "centred centring=0.5" in said.stdout
 
 
 @pytest.mark.slow
 def test_the_exercises_checker_runs_as_a_file():
-    assert python(ROOT / "docs/exercises/check.py", "--solutions").stdout.count("right") == 5
+    assert python(ROOT / "docs/exercises/check.py", "--solutions").stdout.count("right") == 7

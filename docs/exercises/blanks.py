@@ -1,9 +1,10 @@
-"""Five exercises. Replace each `raise NotImplementedError`, and then run, from the checkout:
+"""Seven exercises. Replace each `raise NotImplementedError`, and then run, from the checkout:
 
 python -m docs.exercises.check
 """
 
 import torch  # noqa: F401
+import torch.nn.functional as F  # noqa: F401
 from torch import Tensor, nn
 
 from svdvit import Config
@@ -35,16 +36,34 @@ def leading_vectors(x: Tensor, rank: int) -> Tensor:
     raise NotImplementedError
 
 
-def without_signs(v: Tensor, p: Tensor) -> Tensor:
-    """4. V Vᵀ P, for v (C, n) and p (C, 4): a description of V that no sign can change.
+def spc(x: Tensor, rank: int) -> Tensor:
+    """4. SPC: swap [CLS], the first of the tokens x (1 + N, C), for `rank` summaries.
 
-    C is 200,000 here, so V Vᵀ itself would fill 160 GB. Don't form it. (The appendix.)
+    Return the summaries and then the patches: (rank + N, C). Take the singular vectors from your
+    `leading_vectors`, or from an exact SVD. Their signs don't matter. (Step 8.)
+    """
+    raise NotImplementedError
+
+
+def ssva(x: Tensor, u: Tensor, query: nn.Linear, w_p: Tensor) -> Tensor:
+    """5. SSVA: mix the singular vectors u (T, n) of the tokens x (T, C), and pool with those.
+
+    `query` maps C numbers to n, and w_p is (n′, T). Return the summaries alone: (n′, C). (Step 9.)
+    """
+    raise NotImplementedError
+
+
+def id_rsvd(x: Tensor, phi: nn.Linear, directions: Tensor, rank: int) -> Tensor:
+    """6. ID-RSVD: `rank` left singular vectors of x (T, C), from a sketch that is made of x itself.
+
+    `phi` maps C numbers to d, and `directions` is L, (d, k). Use no power iterations and no random
+    numbers, so that the sketch decides the result: (T, rank). (Step 10.)
     """
     raise NotImplementedError
 
 
 class MyPooling(nn.Module):
-    """5. Add your own pooling, and compare it over seeds.
+    """7. Add your own pooling, and compare it over seeds.
 
     It gets [CLS] and the N patches, (batch, 1 + N, C). It returns any number n of summary tokens,
     followed by the patches as they were: (batch, n + N, C). [CLS] may stay as one of the n.

@@ -22,6 +22,7 @@ import svdvit
 import train
 from docs.exercises import blanks, solutions
 from experiments.intervals import between, mean_interval
+from rsvd import rsvd
 
 
 class Wrong(Exception):
@@ -69,22 +70,55 @@ def check_leading_vectors(answers: Any) -> None:
     same(cosines, torch.ones(4), f"the cosines with the exact vectors are {cosines}. {hint}")
 
 
-def check_without_signs(answers: Any) -> None:
-    hint = "that is not V Vᵀ P. (V Vᵀ) P and V (Vᵀ P) are equal: which bracket is small?"
-    for rows in (20, 200_000):  # A small one first, in case the answer does form V Vᵀ.
-        v, p = torch.linalg.qr(torch.randn(rows, 3)).Q, torch.randn(rows, 4)
-        wanted = v @ torch.linalg.lstsq(v, p).solution  # what of P lies in the span of V
-        same(answers.without_signs(v * torch.tensor([1, -1, 1]), p), wanted, hint)
+def signed_like(wanted: Tensor, found: Any) -> Tensor:
+    """`wanted`, with each row turned to agree with `found`'s, since either sign is right."""
+    if getattr(found, "shape", None) != wanted.shape:
+        return wanted
+    return wanted * (wanted * found).sum(dim=1, keepdim=True).sign()
+
+
+def check_spc(answers: Any) -> None:
+    left, right = (torch.linalg.qr(torch.randn(rows, 17)).Q for rows in (17, 24))
+    x = left * 100 * 0.5 ** torch.arange(17) @ right.T
+    found, summaries = answers.spc(x, 3), F.layer_norm(100 * right.T[:3], (24,))
+    expect(getattr(found, "shape", None) == (19, 24), "it should return (rank + N, C): no [CLS].")
+    same(found[3:], x[1:], "the last N tokens should be the patches, as they were.")
+    hint = "the summaries differ. Are they Uᵀ X, over all the tokens, and then LayerNorm?"
+    same(found[:3], signed_like(summaries, found[:3]), hint)
+
+
+def check_ssva(answers: Any) -> None:
+    module = svdvit.SSVA(svdvit.Config(dim=24, rank=5, ssva_tokens=3), tokens=17)
+    x, u = 10 * torch.randn(17, 24), torch.linalg.qr(torch.randn(17, 5)).Q
+    wanted = F.layer_norm(module(x, u.T) @ x, (24,))
+    hint = "the numbers differ. Do the summed votes mix Uᵀ, and do the sums get LayerNorm?"
+    same(answers.ssva(x, u, module.query, module.w_p), wanted, hint)
+
+
+def check_id_rsvd(answers: Any) -> None:
+    module, x = svdvit.IDRSVD(svdvit.Config(dim=24, rank=3, sketch_size=5)), torch.randn(17, 24)
+    wanted = rsvd(x, 3, sketch=module(x), iterations=0)[0]
+    found = answers.id_rsvd(x, module.phi, module.directions, 3)
+    expect(
+        getattr(found, "shape", None) == (17, 3), "it should return a tensor of shape (T, rank)."
+    )
+    hint = "the vectors differ. Is Q a basis of X Xᵀ Ω, with no iterations, and is it then unmixed?"
+    same(found.T, signed_like(wanted.T, found.T), hint)
+    expect(found.requires_grad, "the gradient must reach φ and L, or they can't learn.")
 
 
 def check_my_pooling(answers: Any) -> None:
     config = svdvit.Config(image_size=64, patch_size=8, dim=48, heads=2)
     pooling, x = answers.MyPooling(config).eval(), torch.randn(3, 65, 48, requires_grad=True)
+    torch.manual_seed(1)
     out = pooling(x)
     fits = isinstance(out, Tensor) and out.ndim == 3 and out.shape[::2] == (3, 48)
     expect(fits and out.shape[1] > 64, "it should return (batch, n + N, C), with n at least 1.")
     same(out[:, -64:], x[:, 1:], "the last N tokens should be the patches, as they were.")
-    same(pooling(x[:1]), out[:1], "an image's tokens must not depend on the others in its batch.")
+    among_others = torch.cat([x[:1], torch.randn(2, 65, 48)])
+    torch.manual_seed(1)  # A pooling may draw a random sketch, and this makes it draw the same.
+    hint = "an image's tokens must not depend on the others in its batch."
+    same(pooling(among_others)[:1], out[:1], hint)
     (gradient,) = torch.autograd.grad(out[:, :-64, 0].sum(), x)
     expect(gradient[:, 1:].any(), "the summaries should depend on the patches.")
 
@@ -93,7 +127,9 @@ CHECKS = (
     check_patches,
     check_attention,
     check_leading_vectors,
-    check_without_signs,
+    check_spc,
+    check_ssva,
+    check_id_rsvd,
     check_my_pooling,
 )
 

@@ -1,6 +1,7 @@
 """One way to fill each of the blanks. `python -m docs.exercises.check --solutions` checks them."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from svdvit import Config
@@ -28,8 +29,21 @@ def leading_vectors(x: Tensor, rank: int) -> Tensor:
     return (q @ w)[:, :rank]
 
 
-def without_signs(v: Tensor, p: Tensor) -> Tensor:
-    return v @ (v.T @ p)  # The bracket is only n × 4.
+def spc(x: Tensor, rank: int) -> Tensor:
+    summaries = leading_vectors(x, rank).T @ x
+    return torch.cat([F.layer_norm(summaries, x.shape[1:]), x[1:]])
+
+
+def ssva(x: Tensor, u: Tensor, query: nn.Linear, w_p: Tensor) -> Tensor:
+    mixtures = w_p @ query(x) @ u.T  # (n′, T)
+    return F.layer_norm(mixtures @ x, x.shape[1:])
+
+
+def id_rsvd(x: Tensor, phi: nn.Linear, directions: Tensor, rank: int) -> Tensor:
+    sketch = phi(x) @ directions  # (T, k)
+    q = torch.linalg.qr(x @ (x.T @ sketch)).Q
+    w = torch.linalg.svd(q.T @ x, full_matrices=False).U
+    return (q @ w)[:, :rank]
 
 
 class MyPooling(nn.Module):
