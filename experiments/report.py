@@ -269,9 +269,10 @@ def markdown(records: list[Record]) -> str:
     for cell, name in zip(cells, _names(cells), strict=True):
         baselines = {name: lead.baseline.done for name, lead in cell.leads.items()}
         groups.append(group_report.Model(cell.settings["dataset"], name, cell.done, baselines))
-    opening = "These runs have the paper's recipe and data."
-    if departures := dict.fromkeys(each for cell in cells for each in cell.departures):
-        opening = f"Unlike the paper's, these runs have {escape(', '.join(departures))}."
+    counts = Counter(each for cell in cells for each in cell.departures)
+    listed = [each + " (in some rows)" * (n < len(cells)) for each, n in counts.items()]
+    opening = f"Unlike the paper's, these runs have {escape(', '.join(listed))}."
+    opening = opening if listed else "These runs have the paper's recipe and data."
     text = f"{opening}\n\n" + table(*by_column([_line(cell) for cell in cells], last="Paper"))
     return text + "".join(f"\n{note}\n" for note in _notes(cells)) + group_report.markdown(groups)
 
@@ -297,7 +298,7 @@ def _plot(cells: list[_Cell]) -> Any:
             _draw_differences(axis, compared)
         else:
             _draw_by_layer(axis, members)
-        recipe = "not the paper's" if any(c.departures for c in members) else "the paper's"
+        recipe = "not the paper's" if all(c.departures for c in members) else "the paper's"
         axis.set_title(f"{dataset}: {recipe} recipe and data", parse_math=False, fontsize=14)
         if len(axis.get_legend_handles_labels()[1]) <= 20:  # More would leave no room to draw.
             axis.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -101,7 +101,7 @@ def on_cub(figure=86.74, images=5794, **settings):
         ({"epochs": 1}, "epochs 1"),
         ({"image_size": 64}, "image\\_size 64"),
         ({"weights": "none"}, "weights none"),
-        ({"signs": "sum"}, "signs sum"),
+        ({"signs": "sum"}, "signs sum (in some rows)"),
         ({"images": 1388}, "only 1,388 scored photos of cub"),
     ],
 )

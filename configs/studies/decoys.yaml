@@ -7,4 +7,5 @@ seeds: [0, 1, 2]
 runs:
   - {variant: cls}
   - {variant: mean, baseline: true}
-  - {variant: [spc, foreground]}
+  - {variant: spc, signs: [first, sum]}
+  - {variant: foreground}

@@ -1,8 +1,8 @@
 # The paper's question: does SPC rely less on the background than [CLS] does? Block 12 and the head
-# learn. Make the folder with `python -m experiments.backgrounds`, and run this from the data folder.
+# learn. Make the folder with `python -m experiments.backgrounds`.
 # Run on AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
-dataset: waterbirds
+dataset: data/waterbirds
 epochs: 3  # That is twice as many steps as the recipe's five epochs take on CUB-50.
 eval_every: 3
 min_steps: 0
@@ -11,4 +11,4 @@ seeds: [0, 1, 2]
 runs:
   - {variant: cls}
   - {variant: mean, baseline: true}
-  - {variant: spc}
+  - {variant: spc, signs: [first, sum]}

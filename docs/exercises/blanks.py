@@ -30,8 +30,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 def leading_vectors(x: Tensor, rank: int) -> Tensor:
     """3. The first `rank` left singular vectors of x (T, C), as the columns of (T, rank).
 
-    You may take an exact SVD only of a matrix with at most 2 * rank rows. Here the singular values
-    fall slowly, so you will need about ten power iterations. (Step 5.)
+    You may take an exact SVD only of a matrix with at most 2 * rank rows, so give the sketch that
+    many columns. The singular values fall slowly, so take about ten power iterations. (Step 5.)
     """
     raise NotImplementedError
 
@@ -40,7 +40,8 @@ def spc(x: Tensor, rank: int) -> Tensor:
     """4. SPC: swap [CLS], the first of the tokens x (1 + N, C), for `rank` summaries.
 
     Return the summaries and then the patches: (rank + N, C). Take the singular vectors from your
-    `leading_vectors`, or from an exact SVD. Their signs don't matter. (Step 8.)
+    `leading_vectors`, or from an exact SVD. Their signs don't matter. The LayerNorm has no learned
+    weights here or in the next exercise. (Step 8.)
     """
     raise NotImplementedError
 
@@ -48,7 +49,8 @@ def spc(x: Tensor, rank: int) -> Tensor:
 def ssva(x: Tensor, u: Tensor, query: nn.Linear, w_p: Tensor) -> Tensor:
     """5. SSVA: mix the singular vectors u (T, n) of the tokens x (T, C), and pool with those.
 
-    `query` maps C numbers to n, and w_p is (n′, T). Return the summaries alone: (n′, C). (Step 9.)
+    It makes n′ mixtures of the n vectors. `query` maps C numbers to n, and w_p is (n′, T).
+    Return the summaries alone: (n′, C). (Step 9.)
     """
     raise NotImplementedError
 
@@ -69,7 +71,7 @@ class MyPooling(nn.Module):
     followed by the patches as they were: (batch, n + N, C). [CLS] may stay as one of the n.
 
     You might try each feature's maximum over the patches, the mean of each quarter of the image,
-    or learned queries. (Step 8.)
+    or learned queries. (Step 8.) `@`, `qr` and `svd` take batches, with `.mT` in place of `.T`.
 
     When it passes, `python -m docs.exercises.check --compare` trains it beside [CLS]. Guess first:
     will the difference be larger than that between two seeds? To keep it for train.py, move the
