@@ -97,10 +97,7 @@ def _models(args: argparse.Namespace, device: torch.device, precision: str) -> s
     for name, model in list(models.items())[1:]:  # Ours take train.py's own step.
         loss_of = train.make_loss(hardware.with_autocast(model, *machine), s, classes, machine)
         learners[name] = train.make_learner(s, model, loss_of, machine)
-        for block in model.blocks if args.compile else []:
-            block.compile()
     adam = torch.optim.Adam(models["timm"].parameters(), 1e-4, fused=True)
-    models["timm"].compile(disable=not args.compile)
 
     def learn(name: str) -> None:
         models[name].train()
@@ -279,7 +276,6 @@ def main(argv: list[str] | None = None) -> None:
     add("--rounds", type=int, default=12, help="turns for each contender (default: 12)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--precision", choices=hardware.PRECISIONS, help="(default: as train.py)")
-    add("--compile", action="store_true", help="compile the models (default: off)")
     add("--photos", type=int, help="in each split of a whole run (default: 2,048 on CUDA, else 64)")
     add("--epochs", type=int, default=3, help="of a whole run (default: 3)")
     add("--repeats", type=int, default=1, help="of each whole run (default: 1)")

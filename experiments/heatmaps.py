@@ -52,7 +52,7 @@ def _draw_row(
 ) -> tuple[Any, Any]:
     c = subject.model.config
     seen = list(subject.model.inspect_all(preprocess(photo, c.image_size, crop=0)[None]))
-    axes[0].set_xlabel(_prediction(subject, photo), fontsize=9, parse_math=False)
+    axes[0].set_xlabel(_prediction(subject, photo), loc="left", fontsize=9, parse_math=False)
     photo = photo.copy()
     photo.thumbnail((400, 400))
     extent = (0, photo.width, photo.height, 0)

@@ -28,12 +28,12 @@ from workflow.settings import Settings
 
 Signatures = dict[str, tuple[str, np.ndarray]]  # each photo's class and signatures, by its hash
 AS_CLIPS = (
-    "we take the photos of {} for frames of a few clips, and keep each clip on one side of the "
-    "split. If they are distinct scans from a fixed camera, give --no-find-versions."
+    "in some classes ({}), we take the photos for frames of a few clips, and keep each on one side "
+    "of the split. If they are distinct scans from a fixed camera, give --no-find-versions."
 )
 AS_SCANS = (
-    "we take the photos of {} for distinct scans from a fixed camera. If they are frames of a "
-    "clip, the score is too high: put photos from another clip in a test/ folder."
+    "in some classes ({}), we take the photos for distinct scans from a fixed camera. If they are "
+    "frames of a clip, the score is too high: put photos from another clip in a test/ folder."
 )
 
 
@@ -52,7 +52,8 @@ class Album:
             scenes = groups = self.sorted_out(hashes)
             # Scans from a few fixed cameras look like a few clips. Joining each camera's can't
             # inflate a score. But if that leaves nothing to learn from, we look again within each.
-            if all(len(scene) >= MANY and any(h in scored for h in scene) for scene in scenes):
+            is_stuck = all(len(each) >= MANY and any(h in scored for h in each) for each in scenes)
+            if is_stuck and all(map(self.are_scans, scenes)):
                 groups = [group for scene in scenes for group in self.sorted_out(scene)]
             self.originals |= {digest: group[0] for group in groups for digest in group}
             large = [group for group in groups if len(group) >= MANY]

@@ -205,6 +205,16 @@ def test_one_clip_a_class_gives_no_score_at_all():
     assert run("set", "run", find_versions=False)["count"] == 6
 
 
+def test_nor_does_a_test_folder_with_frames_of_every_clip():
+    birds("scenes", count=2)
+    for path in Path("scenes").glob("*/*"):
+        clip = Path("set/train", path.parent.name, path.stem)
+        write_clip(Image.open(path).resize((384, 256)), clip, 15)
+        Path("set/test", path.parent.name).mkdir(parents=True, exist_ok=True)
+        (clip / "007.jpg").rename(Path("set/test", path.parent.name, path.name))
+    assert "has a version in the test split" in fails(train.main, *flags("set", "run"))
+
+
 def test_objects_on_white_are_told_apart_but_not_from_their_copies():
     birds("objects", count=20)
     for path in Path("objects").glob("*/*"):
@@ -287,9 +297,9 @@ def test_two_cameras_are_taken_for_two_clips_unless_that_leaves_nothing_to_learn
         scans(f"set/test/{name}", 2, 6)
     held = split("set/train")["test"]
     assert len(held) == 40 and len({(name[0], int(Path(name).stem) % 2) for name in held}) == 2
-    assert re.search("cracked, sound for frames.*--no-find-versions", capsys.readouterr().err)
+    assert re.search("cracked, sound.*for frames.*--no-find-versions", capsys.readouterr().err)
     assert len(split("set")["learn"]) == 80
-    assert re.search("cracked, sound for distinct scans.*test/", capsys.readouterr().err)
+    assert re.search("cracked, sound.*for distinct scans.*test/", capsys.readouterr().err)
     run("set/train", "run")
     assert as_json(capsys, "run", "--dataset", "set/test")["count"] == 12
 
@@ -299,7 +309,7 @@ def test_a_few_scans_of_one_form_are_distinct_and_a_line_says_so(capsys):
         scans(f"set/train/{name}", 1, 20)
         scans(f"set/test/{name}", 1, 5)
     assert len(split("set")["learn"]) == 40
-    assert "claim, order for distinct scans" in capsys.readouterr().err
+    assert re.search("claim, order.*for distinct scans", capsys.readouterr().err)
     birds("ordinary")
     split("ordinary")
     assert "note" not in capsys.readouterr().err
