@@ -1,4 +1,5 @@
 # The title's question, with nothing to download: does SPC rely less on a misleading background?
+# The recorded runs of spc all have `signs: sum`. The others have not been run.
 # Run on two AMD EPYC cores, in float32.
 config: configs/demo.yaml
 dataset: decoys

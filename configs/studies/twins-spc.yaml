@@ -1,5 +1,6 @@
 # CUB-50's test birds on their own backgrounds and on Waterbirds', with block 12 learning. Make the
 # folder with `python -m experiments.backgrounds --twins --first-classes 50`.
+# The recorded runs of spc all have `signs: sum`, and `in21k`. The others have not been run.
 # Run on AMD EPYC cores, one to a run, in bfloat16.
 config: configs/laptop.yaml
 dataset: data/twins

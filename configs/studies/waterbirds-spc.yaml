@@ -1,5 +1,6 @@
 # The paper's question: does SPC rely less on the background than [CLS] does? Block 12 and the head
 # learn. Make the folder with `python -m experiments.backgrounds`.
+# The recorded runs of spc all have `signs: sum`. The others have not been run.
 # Run on AMD EPYC cores, in bfloat16.
 config: configs/laptop.yaml
 dataset: data/waterbirds
