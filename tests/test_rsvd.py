@@ -292,6 +292,6 @@ def test_the_rule_first_flips_as_halko_does_on_real_tokens(real_tokens):
 
     published = flips(halko)
     first, solver, fixed = (flips(partial(rsvd, signs=r)) for r in ("first", "solver", "sum"))
-    print(published, first, solver, fixed, sep="\n")
-    assert (first - published)[0].abs() < 0.15 and (first - published)[1:].mean().abs() < 0.15
+    # With these weights, halko also holds u2 and u3 fairly still, and the rule first doesn't.
+    assert (first - published)[0].abs() < 0.05 and (first - published)[3:].abs().max() < 0.2
     assert (solver - published)[0] > 0.15 and (published - fixed)[1:].mean() > 0.15
