@@ -78,7 +78,7 @@ class Attention(nn.Module):
             keys, values = keys.contiguous(), values.contiguous()
         if queries.is_cpu and queries.dtype == torch.bfloat16 and x.shape[1] <= 2048:
             gathered = self.weights(queries, keys) @ values  # (batch, H, T, D)
-        else:  # PyTorch's kernel computes the same. It is faster here, and never stores T × T.
+        else:  # Elsewhere, PyTorch's kernel for that line is as fast, and needs less memory.
             gathered = F.scaled_dot_product_attention(queries, keys, values)
         return self.proj(gathered.transpose(1, 2).flatten(2))  # (batch, T or keep, C)
 

@@ -57,7 +57,7 @@ class _Cell:
     settings: Values
     runs: list[Record]
     label: str = ""  # the variant, with whatever else sets it apart in this grid
-    is_older: bool = False  # whether other code made some of its runs than made the newest ones
+    is_older: bool = False  # whether some of its runs were made by another version of the code
     leads: dict[str, _Lead] = field(default_factory=dict)  # by the baseline's name
 
     @property
@@ -83,9 +83,7 @@ class _Cell:
         s = UNSTATED | self.settings
         skip = {*ALWAYS, "precision", *ignored(s["variant"]), *SHAPE * (s["weights"] != "none")}
         skip |= {"weights"} if s["weights"] == "augreg" else set()  # The paper doesn't say which.
-        found = [
-            f"{name} {s[name]}" for name in s if name not in skip and s[name] != PAPER.get(name)
-        ]
+        found = [f"{n} {s[n]}" for n in s if n not in skip and s[n] != PAPER.get(n)]
         if s["dataset"] not in OFFICIAL:
             return [*found, f"the data {s['dataset']}"]
         counts = {len(run["correct"]) for run in self.done.values()} - {OFFICIAL[s["dataset"]][2]}
@@ -111,13 +109,12 @@ def _cells(records: list[Record]) -> list[_Cell]:
     names = sorted({name for cell in cells for name in cell.settings} - {*ALWAYS, *OPTIONS})
     varying = [n for n in names if len({c.value(n) for c in cells if n not in c.unused}) > 1]
     recipes = defaultdict(list)  # Only cells of one recipe can be compared.
-    mixed = len({record.get("code") for record in records if "correct" in record}) > 1
+    finished = [record for record in records if "correct" in record]
+    newest = min(finished, key=lambda record: record.get("older", False), default={}).get("code")
     for cell in cells:
         cell.label = _label(cell, varying)
-        cell.is_older = mixed and any(run.get("older") for run in cell.runs)
-        recipe = cell.compare or [
-            n for n in ("dataset", *varying) if n not in {*cell.unused, "freeze"}
-        ]
+        cell.is_older = any(run.get("code") != newest for run in cell.done.values())
+        recipe = cell.compare or sorted({"dataset", *varying} - cell.unused - {"freeze"})
         recipes[repr([cell.value(name) for name in recipe])].append(cell)
     for cell, alike in ((cell, same) for same in recipes.values() for cell in same):
         for name, other in _baselines(cell, alike).items():
@@ -182,8 +179,10 @@ def _row(cell: _Cell) -> dict[str, Any]:
         "skipped": sum(run.get("skipped", 0) for run in cell.runs),
         "top1": float(np.mean(scores)) if scores else None,
         "sd": float(np.std(scores, ddof=1)) if len(scores) > 1 else None,
-        "other code": cell.is_older or None,
         "paper": cell.runs[0]["paper"],
+        "other code": cell.is_older,
+        "as published": not cell.departures,
+        "seeds with cls": len(cell.leads["cls"].pairs) if "cls" in cell.leads else None,
     }
     for name, lead in cell.leads.items():
         low, high = between(lead.mean, lead.half, -100, 100)
@@ -222,9 +221,8 @@ def _line(cell: _Cell) -> dict[str, str]:
     if "paper minus cls" in row:
         line["Paper, minus cls"] = f"{row['paper minus cls']:+.2f}"
     if "paper inside" in row:
-        line["Paper, minus cls"] += (
-            f", {'inside' if row['paper inside'] else 'outside'} our interval"
-        )
+        place = "inside" if row["paper inside"] else "outside"
+        line["Paper, minus cls"] += f", {place} our interval"
     return line
 
 
@@ -246,9 +244,7 @@ def _notes(cells: list[_Cell]) -> list[str]:
             "A batch is skipped if it isn't finite. In float16, about ten a run are normal."
         )
     if any(cell.is_older for cell in cells):
-        notes.append(
-            "‡ Some of this row's runs were made by other code than the rest of the report."
-        )
+        notes.append("‡ Some of this row's runs were made by another version of the code.")
     for cell in cells:
         dataset = escape(cell.settings["dataset"])
         if cell.settings["variant"] == "auto" and cell.done:
@@ -266,7 +262,9 @@ def _notes(cells: list[_Cell]) -> list[str]:
 
 def markdown(records: list[Record]) -> str:
     cells, groups = _cells(records), []
-    for cell, name in zip(cells, _names(cells), strict=True):
+    layers = Counter(name for name, _ in {(c.label, c.settings.get("layer")) for c in cells})
+    for cell in cells:
+        name = cell.label + f" at layer {cell.value('layer')}" * (layers[cell.label] > 1)
         baselines = {name: lead.baseline.done for name, lead in cell.leads.items()}
         groups.append(group_report.Model(cell.settings["dataset"], name, cell.done, baselines))
     counts = Counter(each for cell in cells for each in cell.departures)
@@ -277,74 +275,19 @@ def markdown(records: list[Record]) -> str:
     return text + "".join(f"\n{note}\n" for note in _notes(cells)) + group_report.markdown(groups)
 
 
-def _names(cells: list[_Cell]) -> list[str]:
-    """Each cell's label, with its layer if its model stands at several."""
-    layers = Counter(name for name, _ in {(c.label, c.settings.get("layer")) for c in cells})
-    return [c.label + f" at layer {c.value('layer')}" * (layers[c.label] > 1) for c in cells]
-
-
-def _plot(cells: list[_Cell]) -> Any:
-    """A panel for each data set."""
-    from experiments.pictures import Figure  # Only this needs matplotlib.
-
-    panels = defaultdict(list)
-    for cell in (cell for cell in cells if cell.done):
-        panels[cell.settings["dataset"]].append(cell)
-    figure = Figure(figsize=(9, 4.5 * max(1, len(panels))), layout="constrained")
-    for number, (dataset, members) in enumerate(panels.items(), 1):
-        axis = figure.add_subplot(len(panels), 1, number)
-        compared = [cell for cell in members if "cls" in cell.leads]
-        if compared and _names(members) == [cell.label for cell in members]:
-            _draw_differences(axis, compared)
-        else:
-            _draw_by_layer(axis, members)
-        recipe = "not the paper's" if all(c.departures for c in members) else "the paper's"
-        axis.set_title(f"{dataset}: {recipe} recipe and data", parse_math=False, fontsize=14)
-        if len(axis.get_legend_handles_labels()[1]) <= 20:  # More would leave no room to draw.
-            axis.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    return figure
-
-
-def _draw_differences(axis: Any, cells: list[_Cell]) -> None:
-    rows, places = [_row(cell) for cell in cells], range(len(cells))
-    mean, low, high = (np.array([r[f"minus cls{x}"] for r in rows]) for x in ("", " low", " high"))
-    axis.axvline(0, color="grey")
-    ours = "ours, with its\n95% interval"
-    axis.errorbar(mean, places, xerr=(mean - low, high - mean), fmt="o", capsize=5, label=ours)
-    if any(claims := [row.get("paper minus cls") for row in rows]):
-        axis.plot(claims, places, "D", color="C3", label="the paper's")
-    names = [f"{c.label}{'‡' * c.is_older}\nseeds: {len(c.leads['cls'].pairs)}" for c in cells]
-    axis.set_yticks(places, names, parse_math=False, fontsize=min(13, 100 / len(cells)))
-    axis.set_ylim(len(cells) - 0.5, -0.5)
-    axis.set_xlabel("top-1 accuracy minus that of cls, in points", fontsize=13)
-
-
-def _draw_by_layer(axis: Any, cells: list[_Cell]) -> None:
-    series = defaultdict(list)
-    for cell in cells:
-        series[cell.label].append(cell)
-    for i, (name, members) in enumerate(series.items()):
-        means = [np.mean(cell.accuracies) for cell in members]
-        if "layer" not in members[0].settings:
-            axis.axhline(means[0], linestyle="--", color=f"C{i}", label=name)
-            continue
-        spread = [np.std(c.accuracies, ddof=min(1, len(c.done) - 1)) for c in members]
-        places = [c.settings["layer"] + 0.3 * (i / len(series) - 0.5) for c in members]
-        axis.errorbar(places, means, spread, fmt="o-", color=f"C{i}", label=name)
-    layers = sorted({c.settings["layer"] for c in cells if "layer" in c.settings})
-    axis.set(xlabel="layer (bars: s.d. over seeds)", xticks=layers, ylabel="top-1 (%)")
-
-
 def write(records: list[Record], stem: Path) -> None:
     """Write STEM.jsonl, .md, .csv and .png."""
-    header, rows = by_column([_row(cell) for cell in _cells(records)], last="paper ")
+    from experiments import report_picture  # Only this needs matplotlib.
+
+    figures = [_row(cell) for cell in _cells(records)]
+    header, rows = by_column(figures, last="paper ")
     rounded = [[round(x, 3) if isinstance(x, float) else x for x in row] for row in rows]
     write_csv(Path(f"{stem}.csv"), [header, *rounded], newline="\n")
     with atomic(Path(f"{stem}.jsonl")) as runs, atomic(Path(f"{stem}.md")) as page:
         runs.write("".join(json.dumps(record) + "\n" for record in records).encode())
         page.write(markdown(records).encode())
     with atomic(Path(f"{stem}.png")) as picture:
-        _plot(_cells(records)).savefig(picture, format="png", dpi=120)
+        report_picture.draw(figures).savefig(picture, format="png", dpi=120)
 
 
 def _typed(folders: list[Path]) -> list[Record]:
@@ -362,7 +305,7 @@ def _typed(folders: list[Path]) -> list[Record]:
         record |= {"baseline": not records or record["settings"] == records[0]["settings"]}
         record |= {"paper": None, "typed": True, "compare": ["dataset"]}
         records.append(record | {"automatic": SHAPE * (s["weights"] != "none")} | results(folder))
-    return [record | {"older": record["code"] != records[0]["code"]} for record in records]
+    return records
 
 
 @plain_errors()

@@ -10,7 +10,7 @@ from conftest import ROOT, fails, run
 from PIL import Image
 
 import train
-from experiments import records, report
+from experiments import records, report, report_picture
 
 
 def record(variant, seed, correct, dataset="cars", images="same", **settings):
@@ -117,15 +117,24 @@ def test_a_record_that_names_no_rule_for_signs_had_every_sign_fixed():
     assert [row["model"] for row in rows([old, record("spc", 0, "10")])] == ["spc signs=sum", "spc"]
 
 
+def picture(runs):
+    return report_picture.draw([report._row(cell) for cell in report._cells(runs)])
+
+
+def test_joined_records_of_two_versions_of_the_code_are_marked():
+    runs = [record("cls", 0, "10") | {"code": "a"}, record("spc", 0, "10") | {"code": "b"}]
+    assert [row["other code"] for row in rows(runs)] == ["False", "True"]
+
+
 def test_one_layer_is_drawn_as_differences_and_several_by_layer():
     found = rows(on_cub())[1]
-    (axis,) = report._plot(report._cells(on_cub())).axes
+    (axis,) = picture(on_cub()).axes
     (bar,) = axis.collections[0].get_segments()
     ends = [float(found[f"minus cls {end}"]) for end in ("low", "high")]
     assert bar[:, 0] == pytest.approx(ends, abs=1e-3)
     assert list(axis.lines[0].get_xdata()) == [0, 0] and list(axis.lines[-1].get_xdata()) == [2.24]
     layers = [record("cls", 0, "10"), *(record("spc", 0, "10", layer=n) for n in (9, 10))]
-    assert list(report._plot(report._cells(layers)).axes[0].get_xticks()) == [9, 10]
+    assert list(picture(layers).axes[0].get_xticks()) == [9, 10]
 
 
 def test_a_reports_work_grows_in_proportion_to_its_runs():
