@@ -155,11 +155,11 @@ def test_a_sheet_replaces_only_a_sheet(checkpoint, photos):
 # ---- With real photos and weights. `pytest -s` prints the figures in docs/foreground.md. ----
 
 
-def trained(recipe, size):
+def trained(recipe, size, signs):
     """Small pictures save time, since a map takes some thirty passes through the model."""
     weights_file(RECIPES[recipe])
     line = f"--config configs/{recipe}.yaml --dataset set --out run --precision float32"
-    line += f" --image-size {size}"
+    line += f" --image-size {size} --signs {signs}"
     # The default, `auto`, would not learn a stamp in a corner, so there would be none to find.
     train.main([*line.split(), "--variant=whitened" if recipe == "quick" else "--min-steps=0"])
     model, test = load_checkpoint("run")[0], data.load("set")[1]
@@ -176,20 +176,30 @@ def mark(picture, kind):
     return picture
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+MARKED = {
+    "stamp": ("food-101/images/apple_pie", 60),
+    "frame": ("CUB_200_2011/images/017.Cardinal", 50),
+}
+
+
 @pytest.mark.parametrize(
-    "kind, folder, count",
-    [("stamp", "food-101/images/apple_pie", 60), ("frame", "CUB_200_2011/images/017.Cardinal", 50)],
+    "recipe, kind, signs",
+    [
+        *((recipe, kind, "sum") for recipe in RECIPES for kind in MARKED),
+        ("laptop", "stamp", "first"),
+    ],
 )
-def test_it_finds_a_shortcut(real_data, recipe, kind, folder, count):
-    """Both classes show one dish or bird, so only the mark tells them apart."""
+def test_it_finds_a_shortcut(real_data, recipe, kind, signs):
+    """Both classes show one dish or bird, so only the mark tells them apart. With the paper's
+    signs, the thin frame is not found in every photo, as the manual says."""
+    folder, count = MARKED[kind]
     for i, path in enumerate(sorted((real_data / folder).iterdir())[:count]):
         picture = Image.open(path).convert("RGB").resize((224, 224))
         place = Path("set", "test" if i >= 0.8 * count else "train", "marked" if i % 2 else "plain")
         place.mkdir(parents=True, exist_ok=True)
         (mark(picture, kind) if i % 2 else picture).save(place / f"{i:02}.jpg", quality=92)
     # At 112 pixels, the frame touches half of ViT-B's patches, and gets no more than its share.
-    model, images = trained(recipe, 224 if (recipe, kind) == ("laptop", "frame") else 112)
+    model, images = trained(recipe, 224 if (recipe, kind) == ("laptop", "frame") else 112, signs)
     maps = evidence(model, images[: len(images) // 2]).relu()
     pixels = torch.tensor(np.array(mark(Image.new("L", (224, 224)), kind)) / 255)
     region = F.adaptive_max_pool2d(pixels[None], maps.shape[1:]) > 0  # the patches that it touches
@@ -206,7 +216,7 @@ def test_it_is_faithful(real_data, recipe):
                 parents=True, exist_ok=True
             )
             shutil.copyfile(path, place / path.name)
-    model, images = trained(recipe, 112)
+    model, images = trained(recipe, 112, "sum")
     maps = torch.cat([evidence(model, some) for some in images.split(4)])
     torch.manual_seed(0)
     ranked, at_random = (drop(model, images, each) for each in (maps, torch.rand_like(maps)))
