@@ -190,11 +190,10 @@ def _is_to_redo(run: Run, args: argparse.Namespace, load: Load) -> bool:
 def _carry_out_all(mine: list[Run], args: argparse.Namespace, load: Load) -> None:
     """We first load every data set, so that a missing one stops us now, and not after a day."""
 
-    def is_due(run: Run) -> bool:
-        finished = (args.out / run.name / "predictions.csv").exists()
-        return _is_to_redo(run, args, load) or not finished
+    def is_finished(run: Run) -> bool:
+        return (args.out / run.name / "predictions.csv").exists()
 
-    todo = list(filter(is_due, mine))
+    todo = [run for run in mine if _is_to_redo(run, args, load) or not is_finished(run)]
     try:
         work = [len(load(*run.photos)[0]) * run.values["epochs"] for run in todo]
     except (InputError, OSError) as error:
@@ -208,14 +207,14 @@ def _carry_out_all(mine: list[Run], args: argparse.Namespace, load: Load) -> Non
         with locked(args.out / f".{run.name}.lock", wait=True):
             if runs.code_hash() != args.code:
                 raise InputError("the code was edited while the grid ran. Give the command again.")
-            if not is_due(run):
-                console.say(f"Reusing {run.name}, which another grid has finished")
-                continue
             folder, began = args.out / run.name, time.monotonic()
             if _is_to_redo(run, args, load):  # The old folder is kept.
                 (args.out / "older").mkdir(exist_ok=True)
                 folder.rename(args.out / "older" / f"{run.name}-{time.time_ns()}")
                 console.say(f"Redoing {run.name}. Its old folder is in {args.out / 'older'}")
+            elif is_finished(run):
+                console.say(f"Reusing {run.name}, which another grid has finished")
+                continue
             left = sum(work[number:]) * seconds / done if done else 0
             estimate = f", about {tqdm.format_interval(left)} left" if done else ""
             console.say(f"run {number + 1} of {len(todo)}{estimate}: see {folder / 'log.txt'}")
